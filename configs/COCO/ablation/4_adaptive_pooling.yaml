@@ -1,0 +1,4 @@
+_BASE_: "3_bottom_up_path.yaml"
+MODEL:
+  ROI_HEADS:
+    NAME: "PANetROIHeads"

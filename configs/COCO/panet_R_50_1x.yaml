@@ -1,0 +1,4 @@
+_BASE_: "panet_R_50_2x.yaml"
+SOLVER:
+  STEPS: (60000, 80000)
+  MAX_ITER: 90000

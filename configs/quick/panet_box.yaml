@@ -1,0 +1,4 @@
+# For data that has boxes and no masks.
+_BASE_: "panet.yaml"
+MODEL:
+  MASK_ON: False

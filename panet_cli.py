@@ -1,0 +1,111 @@
+"""The ``panet`` command's arguments.
+
+This stands outside the package because importing that registers its models, which loads torch,
+and ``panet --help`` should not wait for it.
+"""
+
+import argparse
+import importlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+
+__all__ = ["main"]
+
+_DATA = "COCO JSON, or a folder of COCO, LabelMe, YOLO, VOC or Cityscapes files"
+_MODEL = "a checkpoint or a run folder"
+_KEY = re.compile(r"[A-Z][A-Z_]+(\.[A-Z][A-Z0-9_]+)+|SEED|OUTPUT_DIR|CUDNN_BENCHMARK|VIS_PERIOD")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="panet", description="PANet instance segmentation.")
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="COMMAND")
+
+    def verb(name: str, summary: str, *shared: str) -> argparse.ArgumentParser:
+        epilog = "Config settings may follow as KEY VALUE pairs." if "settings" in shared else None
+        command = verbs.add_parser(name, help=summary, description=summary, epilog=epilog)
+        command.set_defaults(takes_settings="settings" in shared)
+        if "masks" in shared:
+            command.add_argument("--masks", default="", metavar="DIR", help="folder of label maps")
+        if "json" in shared:
+            command.add_argument("--json", action="store_true", help="print JSON instead of text")
+        if "config" in shared:
+            command.add_argument("--config", help="only for a checkpoint that another tool wrote")
+        return command
+
+    add = verb(
+        "check", "Report on a dataset; exit with 2 if it is unusable.", "masks", "json"
+    ).add_argument
+    add("data", metavar="DATA", help=_DATA)
+    add("--sheet", metavar="FILE", help="draw labelled samples into this image")
+
+    add = verb("train", "Train a model.", "masks", "settings").add_argument
+    add("--data", metavar="TRAIN", help=_DATA)
+    add("--val", help="validation data (default: the data's own split, or 15%% held out)")
+    add("--config", help="a YAML file or a name like quick/panet (default: chosen for you)")
+    add("--output", required=True, metavar="RUN", help="the run folder")
+    add("--epochs", type=float, help="passes over the training data")
+    add("--from", dest="start", metavar="MODEL", help="a checkpoint to start from")
+    add("--resume", action="store_true", help="continue the run in --output")
+    add("--num-gpus", type=int, default=1, metavar="N", help="processes on each machine")
+    add("--num-machines", type=int, default=1, metavar="N")
+    add("--machine-rank", type=int, default=0, metavar="N", help="this machine's number")
+    add("--dist-url", default="auto", metavar="URL", help="tcp://HOST:PORT of machine 0")
+
+    add = verb(
+        "eval", "Score a model or a results file.", "masks", "json", "config", "settings"
+    ).add_argument
+    add("model", nargs="?", metavar="MODEL", help=_MODEL)
+    add("--data", required=True, metavar="VAL", help=_DATA)
+    add("--predictions", metavar="FILE", help="a COCO results file to score instead of a model")
+
+    add = verb("predict", "Find objects in images.", "config", "settings").add_argument
+    add("model", metavar="MODEL", help=_MODEL)
+    add("inputs", nargs="+", metavar="IMAGE_OR_FOLDER")
+    add("--output", required=True, metavar="DIR")
+    add("--threshold", type=float, help="lowest score kept (default: 0.05, and 0.5 in overlays)")
+
+    add = verb("bench", "Time a model beside its peers.", "json", "config", "settings").add_argument
+    add(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help=f"{_MODEL} or a config (default: COCO/panet_R_50_2x)",
+    )
+    add("--data", help="labelled images to run on (default: generated ones)")
+    add("--sizes", nargs="+", default=["800x1333", "320x512"], metavar="SHORTxLONG")
+    add("--batches", nargs="+", type=int, default=[1, 2], metavar="N")
+    add("--modes", nargs="+", default=["inference", "training"], choices=["inference", "training"])
+    add("--models", nargs="+", help="some of: ours plain matched detectron2 torchvision tuned")
+    add("--runs", type=int, metavar="N", help="batches timed (default: 3 on the CPU, 10 on a GPU)")
+    return parser
+
+
+def _split_settings(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Take out the KEY VALUE pairs, so that they may stand anywhere among the options."""
+    rest: list[str] = []
+    settings: list[str] = []
+    for word in arguments:
+        is_key = _KEY.fullmatch(word) and not os.path.exists(word)
+        (settings if is_key or len(settings) % 2 else rest).append(word)
+    return rest, settings
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    rest, settings = _split_settings(sys.argv[1:] if arguments is None else arguments)
+    args = parser.parse_args(rest)
+    if settings and not args.takes_settings:
+        parser.error(f"unrecognized arguments: {' '.join(settings)}")
+    args.settings = settings
+    try:
+        from panet_d2.cli import console
+    except ImportError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return console.run(lambda: importlib.import_module(f"panet_d2.cli.{args.verb}").run(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

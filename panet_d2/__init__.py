@@ -1,0 +1,33 @@
+"""PANet for detectron2. Importing this package registers its components, and nothing more."""
+
+from importlib.util import find_spec
+
+if find_spec("detectron2") is None:
+    raise ImportError(
+        "panet_d2 needs detectron2, which is not on PyPI. Install it with "
+        "`conda install -c conda-forge detectron2`, or from source with `pip install "
+        "--no-build-isolation git+https://github.com/facebookresearch/detectron2.git`. "
+        "In a checkout of panet_d2, `make env` builds a whole environment."
+    )
+
+from .config import add_panet_config, load_config
+from .data.formats import read_dataset
+from .data.splits import register_dataset
+from .engine.predictor import Predictor
+from .engine.trainer import PANetTrainer
+from .fast import accelerate
+from .modeling import PAFPN, add_adaptive_pooling
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "PAFPN",
+    "PANetTrainer",
+    "Predictor",
+    "accelerate",
+    "add_adaptive_pooling",
+    "add_panet_config",
+    "load_config",
+    "read_dataset",
+    "register_dataset",
+]

@@ -1,0 +1,1 @@
+"""Measurements. They return records and leave printing to the command."""

@@ -1,0 +1,64 @@
+"""The work that every benchmarked model is given, and the clock that splits it into stages."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.dataset import Record
+
+__all__ = ["DETECTIONS", "PROPOSALS", "Case", "Stopwatch", "fixed_boxes"]
+
+PROPOSALS, DETECTIONS = 1000, 100
+
+
+@dataclass(frozen=True)
+class Case:
+    training: bool
+    size: tuple[int, int]  # the short side, and the limit on the long one
+    batch: int
+
+
+def fixed_boxes(record: Record, size: tuple[int, int], count: int) -> Tensor:
+    """Seeded boxes on an image resized to ``size``, since random weights detect nothing.
+
+    Every third lies close on a labelled object, so that training finds its full share of positives.
+    """
+    random = np.random.default_rng(count)
+    extent = np.array(size[::-1], float)
+    sides = (
+        extent.min()
+        * 2 ** random.uniform(-5, -0.5, (count, 1))
+        * 2 ** random.uniform(-0.5, 0.5, (count, 2))
+    )
+    corner = random.random((count, 2)) * (extent - sides)
+    boxes = np.hstack([corner, corner + sides])
+    if labelled := [a["bbox"] for a in record["annotations"] if not a["iscrowd"]]:
+        near = np.resize(labelled, boxes[::3].shape) * np.tile(
+            extent / (record["width"], record["height"]), 2
+        )
+        boxes[::3] = near + np.tile(near[:, 2:] - near[:, :2], 2) * random.uniform(
+            -0.07, 0.07, near.shape
+        )
+    return torch.from_numpy(boxes.clip(0, np.tile(extent, 2))).float()
+
+
+class Stopwatch:
+    def __init__(self, cuda: bool) -> None:
+        self._cuda = cuda
+        self.reset()
+
+    def reset(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._last = time.perf_counter()
+
+    def lap(self, stage: str) -> None:
+        """Charge the time since the last lap to ``stage``."""
+        if self._cuda:
+            torch.cuda.synchronize()
+        now = time.perf_counter()
+        self.seconds[stage] += now - self._last
+        self._last = now

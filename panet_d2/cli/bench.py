@@ -1,0 +1,104 @@
+"""``panet bench``."""
+
+import itertools
+import re
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from tabulate import tabulate
+
+from ..analysis.bench import benchmark, describe_machine
+from ..analysis.contenders import CONTENDERS
+from ..analysis.workload import DETECTIONS, PROPOSALS, Case
+from ..config import apply_overrides, load_config, parse_overrides
+from ..data.splits import read_checked
+from ..data.synthetic import generate_shapes
+from ..engine.run_folder import to_json
+from ..weights.checkpoint import read_checkpoint
+
+__all__ = ["run"]
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d+)[x×]([1-9]\d+)", text)):
+        raise ValueError(f"--sizes takes SHORTxLONG, such as 800x1333, not {text}")
+    short, long = sorted(map(int, match.groups()))
+    return short, long
+
+
+def run(args: Namespace) -> None:
+    source, weights = args.config or args.model or "COCO/panet_R_50_2x", ""
+    if (
+        args.model
+        and Path(args.model).exists()
+        and Path(args.model).suffix not in (".yaml", ".yml")
+    ):
+        weights = args.model
+    card = read_checkpoint(weights).card if weights and not args.config else None
+    if source == weights and not card:
+        raise ValueError(f"{weights} carries no config; give its --config")
+    cfg = card.cfg if card else load_config(source)
+    apply_overrides(cfg, parse_overrides(args.settings))
+    names = args.models or list(CONTENDERS)
+    if unknown := set(names) - set(CONTENDERS):
+        raise ValueError(f"--models has {sorted(unknown)}; choose from {list(CONTENDERS)}")
+    runs = args.runs or (3 if cfg.MODEL.DEVICE == "cpu" else 10)
+    if min(runs, *args.batches) < 1:
+        raise ValueError("--runs and --batches must be at least 1")
+    cases = [
+        Case(mode == "training", _size(size), batch)
+        for mode, size, batch in itertools.product(args.modes, args.sizes, args.batches)
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        data = args.data or str(generate_shapes(Path(scratch), 8, size=(427, 640), most=12))
+        records = [
+            record
+            for record in read_checked(data).records
+            if any(not a["iscrowd"] for a in record["annotations"])
+            and all("segmentation" in a for a in record["annotations"])
+        ]
+        if not records:
+            raise ValueError(f"{data} has no image whose objects have masks")
+        results = benchmark(cfg, weights, records, names=names, cases=cases, runs=runs)
+    report = {
+        "model": source,
+        "data": args.data or "generated shapes",
+        "machine": describe_machine(cfg.MODEL.DEVICE),
+        "work": {"proposals": PROPOSALS, "detections": DETECTIONS, "runs": runs},
+        "results": results,
+    }
+    if args.json:
+        print(to_json(report))
+    else:
+        _print_report(report, names)
+
+
+def _print_report(report: dict, names: list[str]) -> None:
+    print(
+        "{model} on {data}".format(**report),
+        "({device}, {threads} threads, torch {torch})".format(**report["machine"]),
+    )
+    print(tabulate([(name, CONTENDERS[name]) for name in names], tablefmt="plain"))
+    for (mode, size, batch), group in itertools.groupby(
+        report["results"], lambda row: (row["mode"], row["size"], row["batch"])
+    ):
+        rows = list(group)
+        stages = list(rows[0]["stages"])
+        table = [
+            [
+                row["model"],
+                *(1000 * row["stages"][stage] for stage in stages),
+                1000 * row["network_seconds"],
+                1000 * row["seconds"],
+                f"{row['seconds'] / rows[0]['seconds']:.2f}×",
+                row["peak_memory_mb"],
+            ]
+            for row in rows
+        ]
+        print(f"\n{mode.capitalize()} at {size[0]}×{size[1]}, ms for a batch of {batch}")
+        print(
+            tabulate(
+                table, ["", *stages, "network", "total", "relative", "peak MB"], floatfmt=".0f"
+            )
+        )

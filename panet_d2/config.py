@@ -1,0 +1,214 @@
+"""The config keys of this package, and finding, loading and writing configs."""
+
+import difflib
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from detectron2.config import CfgNode, get_cfg
+
+from .files import read_text
+
+__all__ = [
+    "add_panet_config",
+    "apply_overrides",
+    "config_from_dict",
+    "default_config",
+    "dump_config",
+    "find_config",
+    "flatten",
+    "load_config",
+    "parse_overrides",
+    "shipped_configs",
+    "without_panet",
+]
+
+_KEYS: dict[str, Any] = {
+    "MODEL.PANET.BOTTOM_UP.RELU": True,
+    "MODEL.PANET.POOLING.BRANCHES": ("box", "mask", "keypoint"),
+    "MODEL.PANET.POOLING.FUSION": "max",
+    "MODEL.PANET.POOLING.FUSE_AFTER_FIRST_LAYER": True,
+    "MODEL.PANET.POOLING.SHARED": False,
+    "MODEL.PANET.POOLING.INCLUSIVE_BOXES": False,
+    "MODEL.PANET.BOX_HEAD.FC_NORM": "",
+    "MODEL.PANET.MASK_FC.AFTER_CONV": 3,
+    "MODEL.PANET.MASK_FC.CONV_DIMS": (256, 128),
+    "MODEL.PANET.MASK_FC.MERGE": "sum",
+    "MODEL.PANET.MASK_FC.RELU": True,
+    "DATASETS.MASKS": "",
+    "DATASETS.HOLDOUT": 0.0,
+    "INPUT.LARGE_SCALE_JITTER.ENABLED": False,
+    "INPUT.LARGE_SCALE_JITTER.SCALES": (0.1, 2.0),
+    "INPUT.LARGE_SCALE_JITTER.SIZE": 0,
+    "SOLVER.OPTIMIZER": "SGD",
+    "SOLVER.ACCUMULATION_STEPS": 1,
+    "SOLVER.EMA_DECAY": 0.0,
+    "SOLVER.CHECKPOINTS_KEPT": 2,
+    "SOLVER.PATIENCE": 0,
+    "SPEED.ACCELERATE": True,
+    "SPEED.PRECISION": "auto",
+    "SPEED.COMPILE": False,
+}
+
+_STOCK_NAMES = {
+    "build_resnet_pafpn_backbone": "build_resnet_fpn_backbone",
+    "PANetROIHeads": "StandardROIHeads",
+    "PANetCascadeROIHeads": "CascadeROIHeads",
+    "PANetMaskHead": "MaskRCNNConvUpsampleHead",
+}
+
+# Where the run happens says nothing about the model, and must not travel with it.
+_LOCAL_KEYS = ("MODEL.DEVICE",)
+
+
+def add_panet_config(cfg: CfgNode) -> None:
+    """Add this package's keys to a detectron2 config. Keys that are already there are kept."""
+    for key, value in _KEYS.items():
+        *parents, name = key.split(".")
+        node = cfg
+        for parent in parents:
+            node = node.setdefault(parent, CfgNode())
+        node.setdefault(name, value)
+
+
+def without_panet(cfg: CfgNode) -> CfgNode:
+    """A copy that differs in PANet's three parts alone: the matched baseline."""
+    baseline = cfg.clone()
+    baseline.defrost()
+    for node in ("BACKBONE", "ROI_HEADS", "ROI_MASK_HEAD"):
+        name = baseline.MODEL[node].NAME
+        baseline.MODEL[node].NAME = _STOCK_NAMES.get(name, name)
+    return baseline
+
+
+def default_config() -> CfgNode:
+    """detectron2's defaults and ours, on the device that this machine has."""
+    cfg = get_cfg()
+    add_panet_config(cfg)
+    cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+    cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS = False
+    return cfg
+
+
+def _configs_folder() -> Path:
+    package = Path(__file__).parent
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def shipped_configs() -> list[str]:
+    """The names that :func:`load_config` takes, such as ``quick/panet``."""
+    folder = _configs_folder()
+    return sorted(
+        p.relative_to(folder).with_suffix("").as_posix() for p in folder.glob("*/**/*.yaml")
+    )
+
+
+def find_config(name: str | Path) -> Path:
+    """The file for a path or for the name of a shipped config."""
+    shipped = _configs_folder() / str(name).removeprefix("configs/")
+    for path in (Path(name), shipped, Path(f"{shipped}.yaml")):
+        if path.is_file():
+            return path
+    raise ValueError(f"No config file {name}. Shipped configs: {', '.join(shipped_configs())}")
+
+
+class _LocalFiles(CfgNode):
+    """Reads configs without iopath, which prints a traceback about its own telemetry."""
+
+    @classmethod
+    def _open_cfg(cls, filename: str) -> io.StringIO:
+        return io.StringIO(read_text(Path(filename)))
+
+
+def load_config(name: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
+    """Load a YAML file or a shipped config, then ``KEY VALUE`` pairs. It never runs code."""
+    path = find_config(name)
+    cfg = default_config()
+    try:
+        loaded = _LocalFiles.load_yaml_with_base(str(path), allow_unsafe=False)
+        apply_overrides(cfg, dict(flatten(loaded)))
+    except yaml.constructor.ConstructorError as error:
+        raise ValueError(
+            f"{path} holds a Python tag, which could run code; write the plain value. {error}"
+        ) from error
+    except (yaml.YAMLError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{path} is not a YAML config: {error}") from error
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    apply_overrides(cfg, parse_overrides(overrides))
+    return cfg
+
+
+def parse_overrides(pairs: Sequence[Any]) -> dict[str, Any]:
+    if len(pairs) % 2:
+        raise ValueError(f"Settings come in KEY VALUE pairs; got {' '.join(map(str, pairs))}")
+    return dict(zip(pairs[::2], pairs[1::2], strict=True))
+
+
+def apply_overrides(cfg: CfgNode, overrides: dict[str, Any]) -> None:
+    """Set dotted keys. Text is read as yacs reads it, unless the key itself holds text."""
+    current = dict(flatten(cfg))
+    for key, given in overrides.items():
+        if key not in current:
+            close = difflib.get_close_matches(key, current, n=1)
+            raise ValueError(
+                f"Unknown config key {key}" + (f"; did you mean {close[0]}?" if close else "")
+            )
+        *parents, name = key.split(".")
+        node = cfg
+        for parent in parents:
+            node = node[parent]
+        node[name] = _like(current[key], given, key)
+
+
+def _like(default: Any, given: Any, key: str) -> Any:
+    value = CfgNode._decode_cfg_value(given)
+    if isinstance(default, str):
+        return value if isinstance(value, str) else "" if given is None else str(given)
+    if isinstance(default, tuple | list):
+        return type(default)(value if isinstance(value, tuple | list) else [value])
+    if isinstance(default, bool) and str(value).lower() in ("true", "false"):
+        return str(value).lower() == "true"
+    if type(default) is float and type(value) is int:
+        return float(value)
+    if default is None or value is None or type(value) is type(default):
+        return value
+    raise ValueError(f"{key} takes a value like {default!r}, not {given!r}")
+
+
+def flatten(node: dict, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every dotted key of a config, with its value."""
+    for name, value in node.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def dump_config(cfg: CfgNode) -> str:
+    """Plain YAML that both detectron2 versions load.
+
+    Stock keys at their default are left out, since each version lacks some of the other's. Our
+    own keys are all written, so that a later change of default cannot alter a saved model.
+    """
+    stock = dict(flatten(get_cfg()))
+    stock["DATALOADER.FILTER_EMPTY_ANNOTATIONS"] = stock["VERSION"] = None
+    tree: dict[str, Any] = {}
+    for key, value in flatten(cfg):
+        if key not in _LOCAL_KEYS and (key not in stock or value != stock[key]):
+            *parents, name = key.split(".")
+            node = tree
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            node[name] = value
+    return yaml.safe_dump(tree, default_flow_style=None, allow_unicode=True)
+
+
+def config_from_dict(tree: dict[str, Any]) -> CfgNode:
+    """The config for what :func:`dump_config` wrote, once parsed."""
+    cfg = default_config()
+    apply_overrides(cfg, dict(flatten(tree)))
+    return cfg

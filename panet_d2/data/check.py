@@ -1,0 +1,77 @@
+"""A summary of a dataset, for people to look over before they train."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+
+from .dataset import Dataset, Finding
+
+__all__ = ["object_sides", "summarize"]
+
+
+def object_sides(dataset: Dataset) -> np.ndarray:
+    """(objects, 2): the width and height of every box, in pixels."""
+    boxes = np.array([annotation["bbox"] for annotation in dataset.objects()]).reshape(-1, 4)
+    return boxes[:, 2:] - boxes[:, :2]
+
+
+def _spread(values: Any) -> dict[str, float]:
+    if not len(values):
+        return {}
+    points = np.percentile(values, [0, 50, 100]).round(1).tolist()
+    return dict(zip(("min", "median", "max"), points, strict=True))
+
+
+def _observations(dataset: Dataset, counts: Counter) -> list[Finding]:
+    """What is valid, and yet may not be what the user meant."""
+    records = dataset.records
+    spellings = defaultdict(list)
+    for name in dataset.classes:
+        spellings[name.casefold()].append(name)
+    masked = any("segmentation" in a for r in records for a in r["annotations"])
+    observed = {
+        "Images without objects, which train as negatives": [
+            r["file_name"] for r in records if not r["annotations"]
+        ],
+        "Images with objects that lack a mask, which mask models do not train on": [
+            r["file_name"]
+            for r in records
+            if masked and any("segmentation" not in a for a in r["annotations"])
+        ],
+        "There are only boxes, so train a box model such as quick/panet_box": (
+            [dataset.source] if counts and not masked else []
+        ),
+        "Classes without objects": [n for i, n in enumerate(dataset.classes) if not counts[i]],
+        "Class names that differ only in case": [
+            " and ".join(names) for names in spellings.values() if len(names) > 1
+        ],
+    }
+    findings = [Finding("note", text, len(at), at[:5]) for text, at in observed.items() if at]
+    if records and not counts:
+        findings.append(Finding("fault", "There are no objects", 1, [dataset.source]))
+    return findings
+
+
+def summarize(dataset: Dataset) -> dict[str, Any]:
+    """Counts, classes, sizes and findings, ready for JSON."""
+    objects = dataset.objects()
+    counts = Counter(annotation["category_id"] for annotation in objects)
+    findings = [*dataset.findings, *_observations(dataset, counts)]
+    sizes = np.sqrt(object_sides(dataset).prod(1))
+    return {
+        "source": dataset.source,
+        "usable": all(finding.severity != "fault" for finding in findings),
+        "images": len(dataset.records),
+        "splits": dict(Counter(r["split"] for r in dataset.records if "split" in r)),
+        "instances": len(objects),
+        "masks": sum("segmentation" in annotation for annotation in objects),
+        "crowd_regions": sum(len(r["annotations"]) for r in dataset.records) - len(objects),
+        "most_instances_in_an_image": dataset.most_objects(),
+        "classes": dataset.classes,
+        "instances_per_class": {name: counts[i] for i, name in enumerate(dataset.classes)},
+        "image_short_side": _spread([min(r["height"], r["width"]) for r in dataset.records]),
+        "object_size": _spread(sizes),
+        "findings": [dataclasses.asdict(finding) for finding in findings],
+    }

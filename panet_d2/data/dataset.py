@@ -1,0 +1,118 @@
+"""The one form that every dataset takes once it is read."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, NotRequired, TypedDict
+
+import numpy as np
+import pycocotools.mask as mask_util
+
+__all__ = ["Annotation", "Dataset", "Finding", "Record", "Severity", "annotation_area"]
+
+Severity = Literal["fault", "repair", "note"]
+
+
+class Annotation(TypedDict):
+    """One object, in detectron2's standard form."""
+
+    category_id: int  # an index into Dataset.classes
+    bbox: list[float]  # x1, y1, x2, y2; derived from the mask where there is one
+    bbox_mode: int
+    iscrowd: int
+    segmentation: NotRequired[Any]  # a list of polygons, or compressed RLE
+    keypoints: NotRequired[list[float]]
+
+
+class Record(TypedDict):
+    """One image, in detectron2's standard form."""
+
+    file_name: str
+    image_id: int | str
+    height: int
+    width: int
+    annotations: list[Annotation]
+    split: NotRequired[str]  # "train" or "val", where the data says
+    ignore_exif: NotRequired[bool]  # the labels were drawn on the pixels as stored
+    ignored: NotRequired[list[Annotation]]  # regions where no detection counts against a model
+
+
+@dataclass
+class Finding:
+    """One kind of thing that reading came upon. Only a fault makes the data unusable."""
+
+    severity: Severity
+    message: str
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        more = (
+            f"; and {self.count - len(self.examples)} more"
+            if self.count > len(self.examples)
+            else ""
+        )
+        return f"{self.message}: {'; '.join(self.examples)}{more}"
+
+
+@dataclass
+class Dataset:
+    source: str
+    records: list[Record]
+    classes: list[str]
+    category_ids: dict[
+        Any, int
+    ]  # the data's own ids to indices into classes; a class may have several
+    findings: list[Finding] = field(default_factory=list)
+    metadata: dict[str, Any] = field(default_factory=dict)  # for detectron2's MetadataCatalog
+    named: bool = True  # False where the format has no class names
+
+    @property
+    def class_ids(self) -> list[Any]:
+        """The data's own id for each class."""
+        first = {index: own for own, index in reversed(self.category_ids.items())}
+        return [first[index] for index in range(len(self.classes))]
+
+    def objects(self) -> list[Annotation]:
+        """Every annotation but the crowd regions."""
+        return [a for record in self.records for a in record["annotations"] if not a["iscrowd"]]
+
+    def most_objects(self) -> int:
+        return max(
+            (sum(not a["iscrowd"] for a in r["annotations"]) for r in self.records), default=0
+        )
+
+    def detection_cap(self) -> int:
+        """COCO's 100 detections an image, or more where the fullest image needs them."""
+        most = self.most_objects()
+        return 100 if most <= 100 else math.ceil(most * 1.25 / 50) * 50
+
+    def with_records(self, records: list[Record]) -> "Dataset":
+        return dataclasses.replace(self, records=records)
+
+    def part(self, split: str) -> "Dataset":
+        """The images that the data marks for ``split``; all of them if it is not split."""
+        if len({record.get("split", "train") for record in self.records}) < 2:
+            return self
+        return self.with_records([r for r in self.records if r.get("split", "train") == split])
+
+    def require_usable(self) -> "Dataset":
+        faults = [f"\n  {finding}" for finding in self.findings if finding.severity == "fault"]
+        if faults:
+            raise ValueError(f"{self.source} cannot be used:{''.join(faults)}")
+        return self
+
+
+def annotation_area(annotation: Annotation) -> float:
+    """In pixels, as COCO defines it: that of the polygons or the mask, or else of the box."""
+    segmentation = annotation.get("segmentation")
+    if isinstance(segmentation, dict):
+        return float(mask_util.area(segmentation))  # type: ignore[call-overload]
+    if segmentation is None:
+        x0, y0, x1, y1 = annotation["bbox"]
+        return (x1 - x0) * (y1 - y0)
+    area = 0.0
+    for polygon in segmentation:
+        x, y = np.reshape([*polygon, *polygon[:2]], (-1, 2)).T
+        area += abs(float(x[:-1] @ y[1:] - x[1:] @ y[:-1])) / 2
+    return area

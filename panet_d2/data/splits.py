@@ -1,0 +1,83 @@
+"""The training and validation data that a config names, read and checked."""
+
+import logging
+from dataclasses import dataclass
+
+from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog, MetadataCatalog
+
+from .dataset import Dataset
+from .formats import read_dataset
+from .merge import hold_out, merge_datasets
+
+__all__ = ["Splits", "match_classes", "read_checked", "read_splits", "register_dataset"]
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Splits:
+    train: Dataset
+    val: dict[str, Dataset]
+
+
+def read_checked(source: str, masks: str = "") -> Dataset:
+    """Read a dataset, raise on a fault, and log the other findings."""
+    dataset = read_dataset(source, masks).require_usable()
+    for finding in dataset.findings:
+        logger.info("%s", finding)
+    return dataset
+
+
+def read_splits(cfg: CfgNode) -> Splits:
+    names, masks = cfg.DATASETS, cfg.DATASETS.MASKS
+    if not names.TRAIN:
+        raise ValueError("There is no training data: give --data, or set DATASETS.TRAIN")
+    whole = {name: read_checked(name, masks) for name in names.TRAIN}
+    val = {name: read_checked(name, masks).part("val") for name in names.TEST}
+    train = merge_datasets({f"#{name}": data.part("train") for name, data in whole.items()})
+    if not names.TEST and names.HOLDOUT:
+        if len(whole) == 1 and len(train.records) < len(whole[names.TRAIN[0]].records):
+            val = {"val": whole[names.TRAIN[0]].part("val")}
+            logger.info("Validating on the data's own validation split")
+        else:
+            train, val["holdout"] = hold_out(train, names.HOLDOUT)
+            logger.info(
+                "No validation data was given: %d images are held out", len(val["holdout"].records)
+            )
+    if not train.objects():
+        raise ValueError(f"{train.source} has no objects to learn from")
+    trained_on = {record["file_name"] for record in train.records}
+    for dataset in val.values():
+        match_classes(train.classes if train.named else [], dataset, warn=True)
+        if shared := sum(record["file_name"] in trained_on for record in dataset.records):
+            logger.warning("%d validation images are also trained on, which inflates AP", shared)
+    return Splits(train, val)
+
+
+def match_classes(classes: list[str], dataset: Dataset, *, warn: bool = False) -> list[int | None]:
+    """For each of a model's classes, the index of the dataset's class of that name, if any."""
+    nameless = not dataset.named or classes in ([], ["object"])
+    if nameless and len(dataset.classes) == 1 and len(classes) <= 1:
+        return [0]
+    present = {dataset.classes[annotation["category_id"]] for annotation in dataset.objects()}
+    unknown = sorted(present - set(classes))
+    spellings = {name.casefold() for name in classes if name not in present}
+    if unknown and (len(unknown) == len(present) or spellings & {n.casefold() for n in unknown}):
+        raise ValueError(
+            f"{dataset.source} has the classes {unknown}, but the model's are {classes}; "
+            "classes are matched by name"
+        )
+    if unknown and warn:
+        logger.warning(
+            "The model lacks these classes of %s, which score 0: %s", dataset.source, unknown
+        )
+    return [dataset.classes.index(name) if name in dataset.classes else None for name in classes]
+
+
+def register_dataset(name: str, source: str, masks: str = "") -> Dataset:
+    """Enter data of any supported format in detectron2's catalogs, for use with its own tools."""
+    dataset = read_checked(source, masks)
+    DatasetCatalog.register(name, lambda: dataset.records)
+    MetadataCatalog.get(name).set(thing_classes=dataset.classes, **dataset.metadata)
+    return dataset

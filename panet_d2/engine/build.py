@@ -1,0 +1,121 @@
+"""From a config or a checkpoint to a model that is ready to run."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2 import modeling
+from detectron2.config import CfgNode
+from detectron2.data import MetadataCatalog
+from torch import nn
+
+from ..config import apply_overrides, flatten
+from ..fast import accelerate, use_plain_path
+from ..weights.checkpoint import ModelCard, read_checkpoint
+from ..weights.load import input_settings, load_exactly
+
+__all__ = ["autocast", "build_model", "class_count_key", "load_model", "settle"]
+
+logger = logging.getLogger(__name__)
+_PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+
+
+def settle(
+    cfg: CfgNode, values: dict[str, Any], reason: str, explicit: Collection[str] = ()
+) -> None:
+    """Set those of ``values`` that the user did not, and log the ones that change."""
+    before = dict(flatten(cfg))
+    apply_overrides(cfg, {key: value for key, value in values.items() if key not in explicit})
+    if changes := [f"{key} {value}" for key, value in flatten(cfg) if value != before[key]]:
+        logger.info("%s: %s", reason, ", ".join(changes))
+
+
+def class_count_key(cfg: CfgNode) -> str:
+    dense = cfg.MODEL.META_ARCHITECTURE == "RetinaNet"
+    return f"MODEL.{'RETINANET' if dense else 'ROI_HEADS'}.NUM_CLASSES"
+
+
+def build_model(cfg: CfgNode) -> nn.Module:
+    """detectron2's ``build_model``, on the fast path unless ``SPEED.ACCELERATE`` is off."""
+    if cfg.MODEL.DEVICE.startswith("cuda") and not torch.cuda.is_available():
+        raise ValueError(
+            f"MODEL.DEVICE is {cfg.MODEL.DEVICE}, but there is no CUDA device; use cpu"
+        )
+    try:
+        model = modeling.build_model(cfg)
+    except (KeyError, AssertionError, RuntimeError) as error:
+        # This is how detectron2 and torch refuse an unknown name or values that do not agree.
+        raise ValueError(f"The config does not describe a model: {error!r}") from error
+    if not cfg.SPEED.ACCELERATE:
+        return use_plain_path(model)
+    return accelerate(model, compile=cfg.SPEED.COMPILE)
+
+
+def autocast(cfg: CfgNode, *, training: bool) -> torch.autocast:
+    """The context for a forward pass at ``SPEED.PRECISION``."""
+    precision, device = cfg.SPEED.PRECISION, torch.device(cfg.MODEL.DEVICE).type
+    if precision not in _PRECISIONS:
+        raise ValueError(f"SPEED.PRECISION is {precision!r}; choose from {_PRECISIONS}")
+    if precision == "auto":
+        mixed = training and (device == "cuda" or cfg.SOLVER.AMP.ENABLED)
+        older_gpu = device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+        precision = "float32" if not mixed else "float16" if older_gpu else "bfloat16"
+    if precision == "float32":
+        return torch.autocast(device, enabled=False)
+    return torch.autocast(device, getattr(torch, precision))
+
+
+def load_model(
+    source: str | Path,
+    overrides: dict[str, Any] | None = None,
+    *,
+    cfg: CfgNode | None = None,
+    classes: Callable[[CfgNode], list[str]] | None = None,
+    adapt: Callable[[CfgNode], dict[str, Any]] | None = None,
+) -> tuple[nn.Module, ModelCard]:
+    """A trained model in evaluation mode, and its description.
+
+    Args:
+        source: a checkpoint or a run folder.
+        cfg: replaces the checkpoint's config. Checkpoints from other tools need it.
+        classes: finds names for a checkpoint that carries none.
+        adapt: gives settings for the data at hand, which ``overrides`` outrank.
+    """
+    checkpoint = read_checkpoint(source)
+    card = checkpoint.card
+    if cfg is not None:
+        cfg = cfg.clone()
+        cfg.defrost()
+        settle(cfg, input_settings(cfg, checkpoint), "To suit the weights")
+    elif card:
+        cfg = card.cfg
+    else:
+        raise ValueError(
+            f"{source} carries no config, so panet_d2 did not write it; give its --config"
+        )
+    apply_overrides(cfg, overrides or {})
+    if adapt:
+        settle(cfg, adapt(cfg), "For this data", overrides or {})
+    card = (
+        dataclasses.replace(card, cfg=cfg)
+        if card
+        else _card_for(cfg, classes(cfg) if classes else [])
+    )
+    apply_overrides(cfg, {class_count_key(cfg): len(card.classes)})
+    model = build_model(cfg)
+    load_exactly(model, checkpoint)
+    return model.eval(), card
+
+
+def _card_for(cfg: CfgNode, classes: list[str]) -> ModelCard:
+    """Without names, those of a registered training set if they fit, or else numbers."""
+    count = len(classes) or dict(flatten(cfg))[class_count_key(cfg)]
+    registered = MetadataCatalog.get(cfg.DATASETS.TRAIN[0]).as_dict() if cfg.DATASETS.TRAIN else {}
+    if len(registered.get("thing_classes", ())) != count:
+        registered = {}
+    names = classes or registered.get("thing_classes") or [str(index) for index in range(count)]
+    ids = registered.get("thing_dataset_id_to_contiguous_id") or range(count)
+    return ModelCard(cfg, list(names), list(ids))

@@ -1,0 +1,149 @@
+"""What happens around the training steps: logging, validation and stop signals."""
+
+import logging
+import math
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from detectron2.engine import HookBase
+from detectron2.evaluation.testing import flatten_results_dict
+from detectron2.utils import comm
+from detectron2.utils.events import EventWriter
+from torch import Tensor
+
+from ..data.dataset import Dataset
+from ..progress import progress_bar
+from ..weights.checkpoint import write_checkpoint
+from .evaluation import evaluate, validation_losses
+from .scoring import Scores
+
+__all__ = ["LossLog", "StopSignals", "Validation", "headline"]
+
+logger = logging.getLogger(__name__)
+
+
+def headline(scores: Scores) -> tuple[str, float]:
+    """The figure that ranks checkpoints: AP on the model's most detailed output."""
+    task = list(scores)[-1]
+    return f"{task} AP", scores[task]["AP"]
+
+
+class LossLog(HookBase):
+    """Shows progress and feeds the writers. Losses leave the device only every few steps."""
+
+    def __init__(self, writers: Callable[[], list[EventWriter]]) -> None:
+        self._make_writers = writers
+        self._writers: list[EventWriter] = []
+        self._waiting: list[dict[str, Tensor]] = []
+
+    def before_train(self) -> None:
+        self._writers = self._make_writers() if comm.is_main_process() else []
+        steps = {"initial": self.trainer.start_iter, "total": self.trainer.max_iter}
+        self._bar = progress_bar(None, "training", unit="step", leave=True, smoothing=0.05, **steps)
+
+    def after_step(self) -> None:
+        self._waiting.append(self.trainer.losses)
+        self._bar.update()
+
+    def write(self, figures: dict[str, float]) -> None:
+        """Log the mean losses since the last call, and further figures for this step."""
+        if self._waiting:
+            means = torch.stack([torch.stack([*step.values()]) for step in self._waiting]).mean(0)
+            if comm.get_world_size() > 1:
+                dist.all_reduce(means)
+            losses = dict(
+                zip(self._waiting[0], (means / comm.get_world_size()).tolist(), strict=True)
+            )
+            self._waiting.clear()
+            figures = figures | losses | {"total_loss": sum(losses.values())}
+            if not math.isfinite(figures["total_loss"]):
+                raise FloatingPointError(f"The losses are {losses}")
+            self._bar.set_postfix_str(f"loss {figures['total_loss']:.3f}", refresh=False)
+        finite = {name: value for name, value in figures.items() if math.isfinite(value)}
+        self.trainer.storage.put_scalars(**finite, smoothing_hint=False)
+        for writer in self._writers:
+            writer.write()
+        # Writers look back 20 values at most, and the storage would keep a million of each.
+        for history in self.trainer.storage.histories().values():
+            del history.values()[:-100]
+
+    def after_train(self) -> None:
+        self._bar.close()
+        for writer in self._writers:
+            writer.close()
+
+
+class Validation:
+    """Scores the model, keeps ``model_best.pth``, and says when to stop early."""
+
+    def __init__(self, datasets: dict[str, Dataset]) -> None:
+        self.datasets = datasets
+        self.state: dict[str, Any] = {
+            "step": 0,
+            "results": {},
+            "best": -1.0,
+            "best_step": 0,
+            "stale": 0,
+        }
+
+    def run(self, trainer: Any) -> dict[str, float]:
+        """Returns the figures to log."""
+        card, cancelled = trainer.card, trainer.signals.received
+        with trainer.step.averaged() as model:
+            results = {
+                n: evaluate(model, card, data, cancelled) for n, data in self.datasets.items()
+            }
+            losses = validation_losses(model, card, next(iter(self.datasets.values())), cancelled)
+        first = next(iter(results.values()))
+        name, value = headline(first)
+        logger.info("Step %d: %s %.1f", trainer.steps_done, name, value)
+        # Like detectron2, a single validation set goes without its name.
+        self.state |= {
+            "step": trainer.steps_done,
+            "results": first if len(results) == 1 else results,
+        }
+        self.state["stale"] += 1
+        # While the score is still 0, the newest weights are the better bet.
+        if value > self.state["best"] or self.state["best"] <= 0:
+            self.state |= {
+                "best": value if value >= 0 else 0.0,
+                "best_step": trainer.steps_done,
+                "stale": 0,
+            }
+            if comm.is_main_process():
+                write_checkpoint(
+                    trainer.folder.path / "model_best.pth", trainer.step.weights(), card
+                )
+        figures = {f"validation/{key}": loss for key, loss in losses.items()}
+        figures |= {"validation_loss": sum(losses.values())} if losses else {}
+        return figures | flatten_results_dict(self.state["results"])
+
+
+class StopSignals(HookBase):
+    """Makes SIGTERM and Ctrl-C a request to stop after the step. A second Ctrl-C acts at once."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self._previous: dict[int, Any] = {}
+
+    def received(self) -> bool:
+        return bool(self.number)
+
+    def _note(self, number: int, _: Any) -> None:
+        if self.number == number == signal.SIGINT and comm.get_world_size() == 1:
+            raise KeyboardInterrupt
+        self.number = number
+
+    def before_train(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {
+                n: signal.signal(n, self._note) for n in (signal.SIGINT, signal.SIGTERM)
+            }
+
+    def after_train(self) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)

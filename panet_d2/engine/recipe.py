@@ -1,0 +1,92 @@
+"""Choosing a model and a schedule for the user's hardware and data."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from detectron2.config import CfgNode
+
+from ..data.check import object_sides
+from ..data.dataset import Dataset
+from .build import settle
+
+__all__ = ["base_config", "choose_recipe", "follow_batch", "set_epochs"]
+
+# Smallest and largest short side, and the fewest and most steps.
+_LIMITS = {"cpu": (256, 512, 1500, 3000), "cuda": (512, 1024, 1500, 20000)}
+_EPOCHS = 30
+_SMALL_OBJECT = 24
+
+
+def base_config(device: str) -> str:
+    return "quick/panet" if device == "cpu" else "custom/panet_R_50"
+
+
+def choose_recipe(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> None:
+    """Fit image size, anchors and schedule to the data."""
+    smallest, largest, fewest, most = _LIMITS["cpu" if cfg.MODEL.DEVICE == "cpu" else "cuda"]
+    sides = np.sort([(record["height"], record["width"]) for record in train.records], axis=1)
+    counts = [sum(not a["iscrowd"] for a in record["annotations"]) for record in train.records]
+    boxes = object_sides(train) / np.repeat(sides[:, 0], counts)[:, None]  # in short sides
+    sizes = np.sqrt(boxes.prod(1))
+
+    wanted = max(np.median(sides[:, 0]), _SMALL_OBJECT / np.median(sizes))
+    short = int(np.clip(round(wanted / 32) * 32, smallest, largest))
+    settle(cfg, {"INPUT.MIN_SIZE_TEST": short}, "Image size", explicit)
+    short = cfg.INPUT.MIN_SIZE_TEST or short
+    longest = math.ceil(short * min(np.percentile(sides[:, 1] / sides[:, 0], 95), 3) / 32) * 32
+    ranges = {
+        "INPUT.MAX_SIZE_TEST": longest,
+        "INPUT.MIN_SIZE_TRAIN": (round(short * 0.8), round(short * 1.1)),
+        "INPUT.MAX_SIZE_TRAIN": round(longest * 1.1),
+    }
+    if len(cfg.INPUT.MIN_SIZE_TRAIN) != 2:
+        ranges["INPUT.MIN_SIZE_TRAIN_SAMPLING"] = "choice"
+    settle(cfg, ranges, "Size ranges", explicit)
+
+    first = int(2 ** np.clip(round(math.log2(np.percentile(sizes, 10) * short)), 3, 5))
+    shapes = boxes[:, 1] / boxes[:, 0]
+    flat, tall = (shapes < 1 / 3).mean() > 0.05, (shapes > 3).mean() > 0.05
+    anchors = {
+        "MODEL.ANCHOR_GENERATOR.SIZES": [[first << level] for level in range(5)],
+        "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [
+            [0.25] * int(flat) + [0.5, 1.0, 2.0] + [4.0] * int(tall)
+        ],
+    }
+    settle(cfg, anchors, "Anchors", explicit)
+
+    steps = int(np.clip(_EPOCHS * len(train.records) / cfg.SOLVER.IMS_PER_BATCH, fewest, most))
+    settle(cfg, {"SOLVER.MAX_ITER": steps}, "Schedule", explicit)
+
+
+def _stretched(cfg: CfgNode, factor: float) -> dict[str, Any]:
+    return {
+        "SOLVER.MAX_ITER": max(round(cfg.SOLVER.MAX_ITER * factor), 1),
+        "SOLVER.STEPS": tuple(round(step * factor) for step in cfg.SOLVER.STEPS),
+    }
+
+
+def follow_batch(cfg: CfgNode, recipe_batch: int, explicit: Collection[str]) -> None:
+    """Keep a recipe written for ``recipe_batch`` images a step equivalent at the config's batch."""
+    if cfg.SOLVER.IMS_PER_BATCH < 1:
+        raise ValueError(f"SOLVER.IMS_PER_BATCH is {cfg.SOLVER.IMS_PER_BATCH}; it must be above 0")
+    ratio = cfg.SOLVER.IMS_PER_BATCH / recipe_batch
+    # Adam divides by the gradient's size, so its rate follows the square root.
+    rate = cfg.SOLVER.BASE_LR * (ratio if cfg.SOLVER.OPTIMIZER == "SGD" else math.sqrt(ratio))
+    values = {"SOLVER.BASE_LR": float(f"{rate:.6g}")}
+    if "SOLVER.MAX_ITER" not in explicit:
+        values |= _stretched(cfg, 1 / ratio)
+        values["SOLVER.WARMUP_ITERS"] = round(cfg.SOLVER.WARMUP_ITERS / ratio)
+    settle(cfg, values, f"For a batch of {cfg.SOLVER.IMS_PER_BATCH}, not {recipe_batch}", explicit)
+
+
+def set_epochs(cfg: CfgNode, epochs: float, train: Dataset, explicit: Collection[str]) -> None:
+    if not 0 < epochs < math.inf:
+        raise ValueError(f"--epochs is {epochs}; it must be above 0")
+    if "SOLVER.MAX_ITER" in explicit:
+        raise ValueError("Give --epochs or SOLVER.MAX_ITER, not both")
+    steps = math.ceil(epochs * len(train.records) / cfg.SOLVER.IMS_PER_BATCH)
+    values = _stretched(cfg, steps / cfg.SOLVER.MAX_ITER)
+    values["SOLVER.WARMUP_ITERS"] = min(cfg.SOLVER.WARMUP_ITERS, steps // 5)
+    settle(cfg, values, f"For {epochs:g} epochs", explicit)

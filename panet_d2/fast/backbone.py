@@ -1,0 +1,101 @@
+"""ResNet and FPN with fewer passes over their large maps, and fewer new buffers."""
+
+import torch
+import torch.nn.functional as F
+from detectron2.modeling import FPN
+from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem, BottleneckBlock
+from torch import Tensor, nn
+
+from ..modeling import PAFPN
+from .layers import FastConv2d, is_eager
+
+__all__ = ["REPLACEMENTS", "can_replace"]
+
+
+class FastStem(BasicStem):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(self.conv1(x, relu=True), kernel_size=3, stride=2, padding=1)
+
+
+class _FastBlock(nn.Module):
+    """A residual block whose addition and ReLUs run inside its convolutions."""
+
+    shortcut: nn.Module | None
+
+    def forward(self, x: Tensor, *, reuse: bool = False) -> Tensor:
+        """``reuse`` allows the result to overwrite ``x``."""
+        *inner, last = (conv for name, conv in self.named_children() if name.startswith("conv"))
+        residual = x if self.shortcut is None else self.shortcut(x)
+        reuse = reuse if self.shortcut is None else not self.shortcut._forward_hooks
+        for conv in inner:
+            x = conv(x, relu=True)
+        return last(x, relu=True, residual=residual, reuse=reuse)
+
+
+class FastBasicBlock(_FastBlock, BasicBlock):
+    pass
+
+
+class FastBottleneckBlock(_FastBlock, BottleneckBlock):
+    pass
+
+
+class FastStage(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        # Nobody else holds the maps between the blocks, unless a hook has seen them.
+        private = not any(m._forward_hooks or m._forward_pre_hooks for m in self.modules())
+        for number, block in enumerate(self):
+            x = block(x, reuse=private and number > 0)
+        return x
+
+
+class FastFPN(FPN):
+    """Adds each coarser level into the next without upsampling it, and frees inputs early."""
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        top_reads = getattr(self.top_block, "in_feature", None)
+        watched = any(conv._forward_hooks for conv in self.lateral_convs)
+        if watched or not is_eager() or torch.is_grad_enabled() or self._fuse_type != "sum":
+            return super().forward(x)
+        inputs = dict(self.bottom_up(x))
+        top_input = inputs.get(top_reads)
+        names = self._out_features[: len(self.in_features)]
+        levels = zip(
+            names[::-1], self.in_features[::-1], self.lateral_convs, self.output_convs, strict=True
+        )
+        outputs, coarser = {}, None
+        for name, source, lateral, smooth in levels:
+            merged = lateral(inputs.pop(source))
+            if coarser is not None:
+                merged.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).add_(
+                    coarser[:, :, :, None, :, None]
+                )
+            coarser = merged
+            outputs[name] = smooth(merged)
+        if self.top_block is not None:
+            top = self.top_block(outputs[top_reads] if top_input is None else top_input)
+            outputs.update(zip(self._out_features[len(names) :], top, strict=True))
+        return {name: outputs[name] for name in self._out_features}
+
+
+class FastPAFPN(PAFPN, FastFPN):
+    pass
+
+
+def can_replace(module: nn.Module) -> bool:
+    """Whether a module's children are the ones that its fast version expects."""
+    if isinstance(module, BasicStem | BasicBlock | BottleneckBlock):
+        return all(isinstance(child, FastConv2d) for child in module.children())
+    if type(module) is nn.Sequential:
+        return len(module) > 0 and all(isinstance(child, _FastBlock) for child in module)
+    return True
+
+
+REPLACEMENTS: dict[type, type] = {
+    BasicStem: FastStem,
+    BasicBlock: FastBasicBlock,
+    BottleneckBlock: FastBottleneckBlock,
+    nn.Sequential: FastStage,
+    FPN: FastFPN,
+    PAFPN: FastPAFPN,
+}

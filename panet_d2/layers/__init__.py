@@ -1,0 +1,1 @@
+"""Layers and functions on tensors. Nothing here reads a config."""

@@ -1,0 +1,84 @@
+"""Pooling of every region from every pyramid level (paper, section 3.2)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from detectron2.layers import ROIAlign
+from detectron2.modeling.poolers import ROIPooler, convert_boxes_to_pooler_format
+from detectron2.structures import Boxes
+from torch import Tensor, nn
+
+from .level_fusion import check_fusion, fuse
+from .roi_align import FastROIAlign
+
+__all__ = ["MultiLevelROIPooler", "PooledLevels"]
+
+
+@dataclass
+class PooledLevels:
+    """Stands for an (L, R, C, H, W) stack, but pools each level only when it is reached."""
+
+    poolers: nn.ModuleList
+    features: list[Tensor]
+    rois: Tensor
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.rois.is_cpu
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        size: tuple[int, int] = self.poolers[0].output_size  # type: ignore[assignment]
+        return len(self.features), len(self.rois), self.features[0].shape[1], *size
+
+    def narrow(self, dim: int, start: int, length: int) -> "PooledLevels":
+        assert dim in (1, -4), "only the regions can be narrowed"
+        return PooledLevels(self.poolers, self.features, self.rois[start : start + length])
+
+    def unbind(self) -> Iterator[Tensor]:
+        return (pool(x, self.rois) for pool, x in zip(self.poolers, self.features, strict=True))
+
+
+class MultiLevelROIPooler(nn.Module):
+    """Takes over a stock pooler's settings, and pools from all levels instead of one.
+
+    Args:
+        fusion: fuse the pooled grids here and return (R, C, H, W), the paper's ablation.
+            By default the levels stay apart, for a :class:`LevelFusion` to read.
+        stack_in_training: return a real tensor in training, for ROI heads that touch the value on
+            its way to the head, as Cascade R-CNN does to scale its gradient.
+        inclusive_boxes: take 1 from x2 and y2 first, the convention of the authors' code.
+    """
+
+    def __init__(
+        self,
+        pooler: ROIPooler,
+        *,
+        fusion: str | None = None,
+        stack_in_training: bool = False,
+        inclusive_boxes: bool = False,
+    ) -> None:
+        super().__init__()
+        self.output_size = pooler.output_size
+        self.fusion = fusion and check_fusion(fusion)
+        self.stack_in_training = stack_in_training
+        self.inclusive_boxes = inclusive_boxes
+        self.level_poolers = nn.ModuleList(
+            FastROIAlign(p.output_size, p.spatial_scale, p.sampling_ratio, p.aligned)
+            if isinstance(p, ROIAlign)
+            else p
+            for p in pooler.level_poolers
+        )
+
+    def forward(self, x: list[Tensor], box_lists: list[Boxes]) -> Tensor | PooledLevels:
+        """``x`` has L maps of (N, C, Hi, Wi); ``box_lists`` has R boxes in all, on N images."""
+        rois = convert_boxes_to_pooler_format(box_lists)
+        if self.inclusive_boxes:
+            rois = torch.cat([rois[:, :3], rois[:, 3:] - 1], dim=1)
+        levels = PooledLevels(self.level_poolers, x, rois)
+        if self.fusion:
+            return fuse(levels.unbind(), self.fusion)
+        if torch.jit.is_tracing() or (self.training and self.stack_in_training):
+            return torch.stack(list(levels.unbind()))
+        return levels

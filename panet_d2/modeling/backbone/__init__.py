@@ -1,0 +1,1 @@
+"""Necks and backbones."""

@@ -1,0 +1,1 @@
+"""PANet's ROI heads."""

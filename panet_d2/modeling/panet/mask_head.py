@@ -1,0 +1,115 @@
+"""The mask head with fully-connected fusion (paper, section 3.3)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import fvcore.nn.weight_init as weight_init
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import Conv2d, ShapeSpec, get_norm
+from detectron2.modeling import ROI_MASK_HEAD_REGISTRY
+from detectron2.modeling.roi_heads.mask_head import MaskRCNNConvUpsampleHead
+from torch import Tensor, nn
+
+__all__ = ["FullyConnectedBranch", "PANetMaskHead"]
+
+_MERGES: dict[str, Any] = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum}
+
+
+class FullyConnectedBranch(nn.Sequential):
+    """(R, C, H, W) to one class-agnostic logit map, (R, 1, 2H, 2W)."""
+
+    def __init__(
+        self, input_shape: ShapeSpec, *, conv_dims: Sequence[int], norm: Any, relu: bool
+    ) -> None:
+        super().__init__()
+        channels, height, width = input_shape.channels, input_shape.height, input_shape.width
+        for index, dim in enumerate(conv_dims, start=1):
+            conv = Conv2d(
+                channels,
+                dim,
+                kernel_size=3,
+                padding=1,
+                bias=not norm,
+                norm=get_norm(norm, dim),
+                activation=nn.ReLU(),
+            )
+            weight_init.c2_msra_fill(conv)
+            self.add_module(f"branch_conv{index}", conv)
+            channels = dim
+        self.flatten = nn.Flatten()
+        self.branch_fc = nn.Linear(channels * height * width, 4 * height * width)
+        nn.init.normal_(self.branch_fc.weight, std=0.01)
+        nn.init.zeros_(self.branch_fc.bias)
+        if relu:  # Not in the paper, but in the authors' code.
+            self.relu = nn.ReLU()
+        self.unflatten = nn.Unflatten(1, (1, 2 * height, 2 * width))
+
+
+@ROI_MASK_HEAD_REGISTRY.register()
+class PANetMaskHead(MaskRCNNConvUpsampleHead):
+    """The stock head, plus a branch whose one map is merged into every class's logits.
+
+    Args:
+        after_conv: the conv, counted from 1, whose output feeds the branch.
+        branch_dims: the widths of the branch's convs.
+        merge: "sum", "prod" or "max".
+        branch_relu: whether a ReLU follows the branch's fc layer.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        input_shape: ShapeSpec,
+        *,
+        conv_dims: Sequence[int],
+        conv_norm: Any = "",
+        after_conv: int = 3,
+        branch_dims: Sequence[int] = (256, 128),
+        merge: str = "sum",
+        branch_relu: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(input_shape, conv_dims=conv_dims, conv_norm=conv_norm, **kwargs)
+        if not 1 <= after_conv < len(conv_dims):
+            raise ValueError(
+                f"MODEL.PANET.MASK_FC.AFTER_CONV is {after_conv}; choose from 1 to "
+                f"MODEL.ROI_MASK_HEAD.NUM_CONV, which is {len(conv_dims) - 1}"
+            )
+        if merge not in _MERGES:
+            raise ValueError(f"MODEL.PANET.MASK_FC.MERGE is {merge!r}; choose from {list(_MERGES)}")
+        self.after_conv = after_conv
+        self.merge = merge
+        shape = ShapeSpec(
+            channels=conv_dims[after_conv - 1], height=input_shape.height, width=input_shape.width
+        )
+        self.fc_branch = FullyConnectedBranch(
+            shape, conv_dims=branch_dims, norm=conv_norm, relu=branch_relu
+        )
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
+        branch = cfg.MODEL.PANET.MASK_FC
+        return {
+            **super().from_config(cfg, input_shape),
+            "after_conv": branch.AFTER_CONV,
+            "branch_dims": branch.CONV_DIMS,
+            "merge": branch.MERGE,
+            "branch_relu": branch.RELU,
+        }
+
+    def layers(self, x: Tensor) -> Tensor:
+        """(R, C, H, W) to logits of (R, classes, 2H, 2W)."""
+        x, branch = self.convs_and_branch(x)
+        return self.merge_branch(self.predictor(self.deconv_relu(self.deconv(x))), branch)
+
+    def convs_and_branch(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The last conv's output, (R, C, H, W), and the branch's, (R, 1, 2H, 2W)."""
+        for number in range(1, len(self.conv_norm_relus) + 1):
+            x = getattr(self, f"mask_fcn{number}")(x)
+            if number == self.after_conv:
+                branch = self.fc_branch(x)
+        return x, branch
+
+    def merge_branch(self, logits: Tensor, branch: Tensor) -> Tensor:
+        return _MERGES[self.merge](logits, branch)

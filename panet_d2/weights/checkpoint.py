@@ -1,0 +1,198 @@
+"""The checkpoint file: reading any kind without running its code, and writing ours."""
+
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+from detectron2.config import CfgNode
+from detectron2.utils.file_io import PathManager
+from torch import Tensor
+
+from ..config import config_from_dict, dump_config
+from ..files import atomic_write, read_text
+from .timm import HUB_PREFIX, convert_resnet, is_torchvision_resnet
+
+__all__ = [
+    "FORMAT_VERSION",
+    "Checkpoint",
+    "ModelCard",
+    "find_checkpoint",
+    "last_checkpoint",
+    "read_checkpoint",
+    "write_checkpoint",
+]
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class ModelCard:
+    """What a checkpoint needs, besides weights, to predict by itself."""
+
+    cfg: CfgNode
+    classes: list[str]
+    category_ids: list[Any]  # the training data's own id for each class
+    keypoint_names: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Checkpoint:
+    path: str
+    weights: dict[str, Tensor]
+    card: ModelCard | None = None  # only in our own files
+    training: dict[str, Any] | None = None  # what resuming needs
+    author: str = ""
+    short_keys: bool = False  # keys are suffixes of the model's, as in ImageNet files
+
+
+class _ArraysOnly(pickle.Unpickler):
+    """Model-zoo files hold nothing but numpy arrays in dicts."""
+
+    _ALLOWED = frozenset(
+        {
+            ("collections", "OrderedDict"),
+            ("_codecs", "encode"),
+            ("numpy", "ndarray"),
+            ("numpy", "dtype"),
+            ("numpy.core.multiarray", "_reconstruct"),
+            ("numpy.core.multiarray", "scalar"),
+            ("numpy.core.numeric", "_frombuffer"),
+        }
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module.replace("._core", ".core"), name) not in self._ALLOWED:
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}")
+        return super().find_class(module, name)
+
+
+def _read_file(path: str) -> Any:
+    if path.endswith(".safetensors"):
+        from safetensors.torch import load_file
+
+        return load_file(path)
+    if path.endswith(".pkl"):
+        with open(path, "rb") as file:
+            content = _ArraysOnly(file, encoding="latin1").load()
+        if "model" in content and "__author__" in content:
+            return content
+        blobs = content.get("blobs", content)
+        blobs = {key: value for key, value in blobs.items() if not key.endswith("_momentum")}
+        return {"model": blobs, "__author__": "Caffe2", "matching_heuristics": True}
+    # Stock trainers leave numpy scalars, such as a best score, beside the weights.
+    scalars = [
+        np.float64(0).__reduce__()[0],
+        np.dtype,
+        np.dtypes.Float64DType,
+        np.dtypes.Int64DType,
+    ]
+    with torch.serialization.safe_globals(scalars):  # type: ignore[arg-type]
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def read_checkpoint(name: str | Path) -> Checkpoint:
+    """Read a file, a run folder, a URL, a ``detectron2://`` path or a hub name."""
+    name = str(name)
+    if "://" not in name:
+        path = str(find_checkpoint(Path(name)))
+    elif name.startswith(HUB_PREFIX) and not name.startswith(f"{HUB_PREFIX}timm/"):
+        raise ValueError(
+            f"{name}: hub weights must be timm's, as in {HUB_PREFIX}timm/resnet50.tv_in1k"
+        )
+    else:
+        try:
+            path = PathManager.get_local_path(name)
+        except OSError as error:
+            raise ValueError(
+                f"Cannot fetch {name} ({error}); set MODEL.WEIGHTS to a local file, or to a hub "
+                f"name such as {HUB_PREFIX}timm/resnet50.tv_in1k"
+            ) from error
+    try:
+        content = _read_file(path)
+        state = content.get("model", content.get("state_dict", content))
+        weights = {
+            key.removeprefix("module."): torch.as_tensor(value)
+            for key, value in state.items()
+            if isinstance(value, Tensor | np.ndarray)
+        }
+    except pickle.UnpicklingError as error:
+        raise ValueError(
+            f"{name} is damaged, or holds more than weights; loading it could run code"
+        ) from error
+    except Exception as error:  # A damaged file can make a loader raise almost anything.
+        raise ValueError(f"{name} is not a checkpoint, or is damaged: {error}") from error
+    if not weights:
+        raise ValueError(f"{name} holds no weights")
+    if broken := [key for key, tensor in weights.items() if not _finite(tensor)]:
+        raise ValueError(f"{name} has NaN or infinite weights in {', '.join(broken[:5])}")
+    if is_torchvision_resnet(weights):
+        return Checkpoint(name, convert_resnet(weights), author="torchvision", short_keys=True)
+    return Checkpoint(
+        path if "://" not in name else name,
+        weights,
+        _read_card(content["panet_d2"], name) if "panet_d2" in content else None,
+        content.get("training"),
+        content.get("__author__", ""),
+        bool(content.get("matching_heuristics")),
+    )
+
+
+def _finite(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() or bool(tensor.sum(dtype=torch.float32).isfinite())
+
+
+def _read_card(entry: dict[str, Any], name: str) -> ModelCard:
+    if entry["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"{name} has format version {entry['format_version']}, and this panet_d2 reads up to "
+            f"{FORMAT_VERSION}; upgrade it"
+        )
+    cfg = config_from_dict(yaml.safe_load(entry["config"]))
+    return ModelCard(cfg, entry["classes"], entry["category_ids"], entry["keypoint_names"])
+
+
+def write_checkpoint(
+    path: Path, weights: dict[str, Tensor], card: ModelCard, training: dict[str, Any] | None = None
+) -> None:
+    """Write a file that the stock ``DetectionCheckpointer`` also loads."""
+    content: dict[str, Any] = {
+        "model": {key: tensor.cpu().contiguous() for key, tensor in weights.items()},
+        "panet_d2": {
+            "format_version": FORMAT_VERSION,
+            "config": dump_config(card.cfg),
+            "classes": card.classes,
+            "category_ids": card.category_ids,
+            "keypoint_names": card.keypoint_names,
+        },
+    }
+    if not all(map(_finite, content["model"].values())):
+        raise FloatingPointError("The weights are no longer finite")
+    if training:
+        content |= {"training": training, "iteration": training["steps_done"] - 1}
+    try:
+        with atomic_write(path) as file:
+            torch.save(content, file)
+    except RuntimeError as error:  # How torch reports a full disk.
+        raise OSError(f"Cannot write {path}; is the disk full? ({error})") from error
+
+
+def last_checkpoint(folder: Path) -> Path | None:
+    """The newest checkpoint of a run folder, from detectron2's ``last_checkpoint`` file."""
+    pointer = folder / "last_checkpoint"
+    return folder / read_text(pointer).strip() if pointer.is_file() else None
+
+
+def find_checkpoint(path: Path) -> Path:
+    """A file stands for itself; a run folder for its best checkpoint, or else its newest."""
+    if path.is_file():
+        return path
+    for found in (path / "model_best.pth", last_checkpoint(path), path / "model_final.pth"):
+        if found and found.is_file():
+            return found
+    raise ValueError(
+        f"{path} holds no checkpoint" if path.is_dir() else f"No such checkpoint: {path}"
+    )

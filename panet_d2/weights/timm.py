@@ -1,0 +1,97 @@
+"""ImageNet ResNets from the Hugging Face hub, named ``hf://timm/resnet50.tv_in1k``."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.utils.file_io import PathHandler, PathManager
+from torch import Tensor
+
+from ..files import atomic_write, read_json
+
+__all__ = ["HUB_PREFIX", "convert_resnet", "hub_settings", "is_torchvision_resnet"]
+
+HUB_PREFIX = "hf://"
+_RESNET_KEY = re.compile(
+    r"(?:layer(?P<stage>[1-4])\.(?P<block>\d+)\.)?"
+    r"(?:conv(?P<conv>\d)|bn(?P<norm>\d)|downsample\.(?P<shortcut>[01]))\.(?P<name>\w+)"
+)
+
+
+def is_torchvision_resnet(state: dict[str, Any]) -> bool:
+    return "conv1.weight" in state and "layer1.0.conv1.weight" in state
+
+
+def convert_resnet(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """torchvision's or timm's ResNet keys to detectron2's. Only the classifier is dropped."""
+    converted = {}
+    for key, tensor in state.items():
+        if key.startswith("fc.") or key.endswith("num_batches_tracked"):
+            continue
+        match = _RESNET_KEY.fullmatch(key)
+        if not match:
+            raise ValueError(f"These weights are not a plain ResNet or ResNeXt: they have {key}")
+        block = f"res{int(match['stage']) + 1}.{match['block']}" if match["stage"] else "stem"
+        layer = "shortcut" if match["shortcut"] else f"conv{match['conv'] or match['norm']}"
+        norm = ".norm" if match["norm"] or match["shortcut"] == "1" else ""
+        converted[f"{block}.{layer}{norm}.{match['name']}"] = tensor
+    return converted
+
+
+def _download(name: str, file: str) -> Path:
+    import huggingface_hub
+
+    repository = name.removeprefix(HUB_PREFIX)
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(repository, file)
+        return Path(
+            cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repository, file)
+        )
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        raise ValueError(
+            f"Cannot fetch {name} from the Hugging Face hub; check the name and the connection, or "
+            f"set MODEL.WEIGHTS to a local file ({str(error).splitlines()[0]})"
+        ) from error
+
+
+def hub_settings(name: str | None) -> dict[str, Any]:
+    """The config values that these weights were trained with; with no name, torchvision's."""
+    card = read_json(_download(name, "config.json")).get("pretrained_cfg", {}) if name else {}
+    return {
+        "INPUT.FORMAT": "RGB",
+        "MODEL.PIXEL_MEAN": [round(255 * v, 4) for v in card.get("mean", (0.485, 0.456, 0.406))],
+        "MODEL.PIXEL_STD": [round(255 * v, 4) for v in card.get("std", (0.229, 0.224, 0.225))],
+        "MODEL.RESNETS.STRIDE_IN_1X1": False,
+    }
+
+
+class _HubHandler(PathHandler):
+    """Lets any detectron2 checkpointer load a hub name, through a converted copy in the cache."""
+
+    def _get_supported_prefixes(self) -> list[str]:
+        return [f"{HUB_PREFIX}timm/"]
+
+    def _get_local_path(self, path: str, **_: Any) -> str:
+        from filelock import FileLock
+        from huggingface_hub import cached_assets_path
+        from safetensors.torch import load_file
+
+        source = _download(path, "model.safetensors")
+        folder = cached_assets_path("panet_d2", path.removeprefix(HUB_PREFIX), source.parent.name)
+        converted = folder / "detectron2.pth"
+        with FileLock(folder / "lock"):
+            if not converted.exists():
+                state = load_file(source)
+                state = convert_resnet(state) if is_torchvision_resnet(state) else state
+                with atomic_write(converted) as file:
+                    torch.save(
+                        {"model": state, "__author__": "timm", "matching_heuristics": True}, file
+                    )
+        return str(converted)
+
+    def _open(self, path: str, mode: str = "r", **kwargs: Any) -> Any:
+        return PathManager.open(self._get_local_path(path), mode, **kwargs)
+
+
+PathManager.register_handler(_HubHandler())

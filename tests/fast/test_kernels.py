@@ -1,0 +1,101 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from detectron2.modeling import build_model
+from detectron2.structures import Boxes, Instances
+from helpers import DEVICE, tiny_config
+
+from panet_d2 import accelerate
+from panet_d2.fast import layers, winograd
+from panet_d2.fast.group_norm import group_norm_
+
+needs_onednn = pytest.mark.skipif(not layers._ONEDNN, reason="an x86 fast path")
+
+
+def assert_same_function(ours, plain, inputs, tolerance):
+    expected = plain()
+    grad = torch.randn_like(expected)
+    with torch.no_grad():
+        untracked = ours()
+    actual = [untracked, *torch.autograd.grad(ours(), inputs, grad)]
+    for a, b in zip(actual, [expected, *torch.autograd.grad(expected, inputs, grad)], strict=True):
+        assert (a - b).abs().max() <= tolerance * b.abs().max()
+
+
+@needs_onednn
+@pytest.mark.parametrize("tile", [4, 6, 7])
+@pytest.mark.parametrize("shape", [(9, 7, 7), (5, 14, 14), (2, 13, 29), (3, 1, 1), (1, 50, 3)])
+@pytest.mark.parametrize("chunk", [1, 40_000, 1 << 24])
+def test_winograd_equals_direct_convolution(tile, shape, chunk, monkeypatch):
+    monkeypatch.setattr(winograd, "_CHUNK_BYTES", chunk)
+    x = torch.randn(shape[0], 8, *shape[1:], requires_grad=True)
+    weight = torch.randn(12, 8, 3, 3, requires_grad=True)
+    assert_same_function(
+        lambda: winograd.winograd_conv(
+            x, weight, tile, lambda y: y - y.mean((1, 2, 3), keepdim=True)
+        ),
+        lambda: (y := F.conv2d(x, weight, padding=1)) - y.mean((1, 2, 3), keepdim=True),
+        [x, weight],
+        2e-4,
+    )
+
+
+def test_winograd_is_chosen_only_where_it_pays():
+    assert winograd.best_tile(torch.Size([500, 256, 7, 7]), 256) == 7
+    assert winograd.best_tile(torch.Size([1, 256, 200, 304]), 256) in (4, 6)
+    assert not winograd.best_tile(torch.Size([3, 256, 7, 7]), 256)
+    assert not winograd.best_tile(torch.Size([1, 64, 200, 304]), 64)
+
+
+@pytest.mark.parametrize("relu", [False, True])
+@pytest.mark.parametrize("shape", [(5, 64, 7, 7), (2, 96, 101, 67), (1, 64, 2, 1)])
+def test_group_norm_equals_torchs(shape, relu):
+    norm = torch.nn.GroupNorm(32, shape[1])
+    torch.nn.init.normal_(norm.weight), torch.nn.init.normal_(norm.bias)
+    x = (torch.randn(shape) + 3).requires_grad_()
+    finish = F.relu if relu else torch.clone
+    inputs = [x, norm.weight, norm.bias]
+    assert_same_function(
+        lambda: group_norm_(x.clone(), norm, relu), lambda: finish(norm(x)), inputs, 1e-4
+    )
+
+
+def test_folded_weights_follow_every_change():
+    def layer():
+        conv = Conv2d(4, 6, 3, norm=FrozenBatchNorm2d(6)).to(DEVICE)
+        conv.norm.running_var.uniform_(0.5, 2), conv.norm.bias.normal_()
+        return conv.eval()
+
+    def agree(dtype=torch.float32):
+        with torch.no_grad():
+            torch.testing.assert_close(fast(x.to(dtype)), plain(x.to(dtype)), atol=1e-5, rtol=1e-5)
+
+    x, fast = torch.randn(1, 4, 9, 9, device=DEVICE), accelerate(layer())
+    for _ in range(2):
+        plain = layer()
+        fast.load_state_dict(plain.state_dict())
+        agree()
+    for conv in (fast, plain):
+        conv.train()(x).sum().backward()
+        conv.weight.data -= 0.01 * conv.weight.grad
+        conv.eval()
+    agree()
+    fast.double(), plain.double()
+    agree(torch.float64)
+
+
+@pytest.mark.parametrize("count", [0, 1, 300])
+def test_anchor_labels_equal_stock(count):
+    rpn = build_model(tiny_config({"MODEL.DEVICE": "cpu"})).proposal_generator
+    anchors = rpn.anchor_generator(
+        [torch.zeros(1, 1, 300 // s + 1, 420 // s + 1) for s in (4, 8, 16, 32, 64)]
+    )
+    corner = (torch.rand(count, 2) * 280).round()  # Whole pixels make ties.
+    boxes = Boxes(torch.cat([corner, corner + torch.randint(2, 120, (count, 2))], 1))
+    rpn.batch_size_per_image, results = 10**6, []
+    for model in (lambda: rpn, lambda: accelerate(rpn)):
+        results.append(
+            model().label_and_sample_anchors(anchors, [Instances((300, 420), gt_boxes=boxes)])
+        )
+    torch.testing.assert_close(*results, atol=0, rtol=0)

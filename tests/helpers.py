@@ -1,0 +1,107 @@
+"""Small models and data that the tests share."""
+
+import json
+import os
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from detectron2.structures import BitMasks, Boxes, Instances
+from detectron2.utils.events import EventStorage
+
+from panet_d2 import load_config
+
+ROOT = Path(__file__).parents[1]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ENVIRONMENT = {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"}
+PANET = [sys.executable, str(ROOT / "panet_cli.py")]
+
+NARROW = {
+    "MODEL.WEIGHTS": "",
+    "MODEL.RESNETS.STEM_OUT_CHANNELS": 16,
+    "MODEL.RESNETS.RES2_OUT_CHANNELS": 32,
+    "MODEL.RESNETS.WIDTH_PER_GROUP": 8,
+    "MODEL.FPN.OUT_CHANNELS": 32,
+    "MODEL.ROI_BOX_HEAD.CONV_DIM": 32,
+    "MODEL.ROI_BOX_HEAD.FC_DIM": 64,
+    "MODEL.ROI_MASK_HEAD.CONV_DIM": 32,
+    "MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS": (32, 32),
+    "MODEL.PANET.MASK_FC.CONV_DIMS": (32,),
+    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 32,
+    "MODEL.RPN.POST_NMS_TOPK_TRAIN": 50,
+    "MODEL.RPN.POST_NMS_TOPK_TEST": 30,
+}
+TINY = {
+    **NARROW,
+    "MODEL.RESNETS.DEPTH": 50,
+    "MODEL.RESNETS.NORM": "BN",
+    "MODEL.BACKBONE.FREEZE_AT": 0,
+    "MODEL.ROI_BOX_HEAD.NUM_CONV": 1,
+    "MODEL.ROI_MASK_HEAD.NUM_CONV": 3,
+    "MODEL.ROI_MASK_HEAD.POOLER_RESOLUTION": 7,
+    "MODEL.ROI_HEADS.NUM_CLASSES": 3,
+    "INPUT.MIN_SIZE_TRAIN": (96, 96),
+    "INPUT.MIN_SIZE_TEST": 96,
+    "SOLVER.BASE_LR": 0.003,
+    "SOLVER.WARMUP_ITERS": 2,
+    "SOLVER.MAX_ITER": 4,
+}
+
+
+def pairs(settings):
+    return [str(item) for pair in settings.items() for item in pair]
+
+
+def tiny_config(settings=None, name="quick/panet"):
+    return load_config(name, pairs(TINY | (settings or {})))
+
+
+def batch(objects=(2, 1), size=(64, 96), seed=0):
+    """Random images with the given numbers of rectangular objects."""
+    random, items = torch.Generator().manual_seed(seed), []
+    for count in objects:
+        boxes = torch.tensor([[8.0, 6, 40, 38], [44, 20, 90, 60]])[:count]
+        masks = torch.zeros(count, *size, dtype=torch.bool)
+        for mask, (x0, y0, x1, y1) in zip(masks, boxes.int().tolist(), strict=True):
+            mask[y0 + 3 : y1, x0:x1] = True
+        targets = Instances(size, gt_boxes=Boxes(boxes), gt_masks=BitMasks(masks))
+        targets.gt_classes = torch.arange(count)
+        items.append({"image": torch.rand(3, *size, generator=random) * 255, "instances": targets})
+    return items
+
+
+def take_step(model, inputs, seed=0):
+    """Forward and backward; returns the losses."""
+    torch.manual_seed(seed)
+    model.train().zero_grad()
+    with EventStorage():
+        losses = model(inputs)
+    sum(losses.values()).backward()
+    return {name: loss.item() for name, loss in losses.items()}
+
+
+def assert_trains(model, inputs):
+    assert np.isfinite(list(take_step(model, inputs).values())).all()
+    for name, parameter in model.named_parameters():
+        assert not parameter.requires_grad or parameter.grad.isfinite().all(), name
+
+
+def reference_weights(name):
+    """The weights behind ``reference/NAME.npz``, under the authors' keys."""
+    state = {}
+    for key, shape in json.loads((ROOT / f"tests/reference/{name}.keys.json").read_text()).items():
+        z = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(shape)
+        z = z / np.sqrt(np.prod(shape[1:])) if len(shape) > 1 else key.endswith("weight") + 0.1 * z
+        state[key] = torch.from_numpy(z).float()
+    return state
+
+
+def edit_coco(folder, change, target=None):
+    """Write a changed copy of a folder's annotations, and return its path."""
+    content = json.loads((folder / "annotations.json").read_text())
+    change(content)
+    target = target or folder / "annotations.json"
+    target.write_text(json.dumps(content))
+    return target

@@ -1,0 +1,74 @@
+import cv2
+import numpy as np
+import pycocotools.mask as mask_util
+import pytest
+import torch
+from detectron2.layers import paste_masks_in_image
+from detectron2.structures import BitMasks
+from helpers import DEVICE
+
+from panet_d2.layers import rle
+from panet_d2.layers.paste_masks import paste_as_rle
+from panet_d2.layers.rectangle_masks import RectangleMasks
+
+
+def bitmaps(height, width):
+    random = np.random.default_rng(0)
+    blobs = [cv2.resize(random.random((5, 6)), (width, height)) > t for t in (0.3, 0.5, 0.7)]
+    columns = np.zeros((height, width), bool)
+    columns[:, 3:9] = columns[5:, 2] = columns[:4, 9] = True
+    return np.stack(
+        [*blobs, columns, random.random((height, width)) > 0.5, columns & False, columns | True]
+    )
+
+
+def encode(masks):
+    return [rle.to_rle(mask_util.encode(np.asfortranarray(m, np.uint8)), *m.shape) for m in masks]
+
+
+@pytest.mark.parametrize("size", [(37, 53), (400, 301)])
+def test_rectangle_masks_equal_bit_masks(size):
+    masks = bitmaps(*size)
+    ours = RectangleMasks(*rle.rectangles(encode(masks), size[0]), len(masks), size).to(DEVICE)
+    stock = BitMasks(masks)
+    assert torch.equal(ours.tensor.cpu(), stock.tensor)
+    assert torch.equal(ours.nonempty().cpu(), stock.nonempty())
+    assert torch.equal(ours.get_bounding_boxes().tensor.cpu(), stock.get_bounding_boxes().tensor)
+    chosen = torch.randint(len(masks), (40,))
+    boxes = (torch.rand(40, 2, 2).sort(1).values * torch.tensor(size[::-1])).flatten(1)
+    boxes[0] = torch.tensor([0, 0, size[1], size[0]])
+    with torch.autocast(DEVICE, torch.bfloat16):
+        targets = ours[chosen].crop_and_resize(boxes, 28).cpu()
+    # A cell that is covered by exactly a half may round either way.
+    assert (targets != stock[chosen].crop_and_resize(boxes, 28)).float().mean() < 5e-4
+    assert ours[chosen[:0]].crop_and_resize(boxes[:0], 28).shape == (0, 28, 28)
+
+
+def test_crop_is_the_mask_inside_its_box():
+    masks = bitmaps(41, 29)
+    for mask, code in zip(masks, encode(masks), strict=True):
+        patch, left, top = rle.crop(code)
+        assert patch.sum() == mask.sum()
+        assert (mask[top : top + patch.shape[0], left : left + patch.shape[1]] == patch).all()
+
+
+def test_a_label_map_gives_each_values_mask():
+    labels = np.random.default_rng(0).choice([0, 3, 70000], (9, 11))
+    found = dict(rle.from_label_map(labels))
+    assert found == {value: encode([labels == value])[0] for value in (0, 3, 70000)}
+
+
+@pytest.mark.parametrize("size", [(61, 47), (480, 641)])
+def test_pasting_as_rle_equals_stock(size):
+    grids = torch.nn.functional.interpolate(torch.randn(30, 1, 6, 6) * 4, 28, mode="bicubic")[
+        :, 0
+    ].sigmoid()
+    boxes = (torch.rand(30, 2, 2).sort(1).values * torch.tensor(size[::-1])).flatten(1)
+    boxes[:2] = torch.tensor([[0, 0, size[1], size[0]], [5.2, 5.2, 5.9, 6.4]])
+    grids[2], grids[0] = 0, 1
+    stock = paste_masks_in_image(grids, boxes, size).numpy()
+    ours = [
+        paste_as_rle(grid, box, *size)
+        for grid, box in zip(grids.numpy(), boxes.numpy(), strict=True)
+    ]
+    assert (mask_util.decode(ours).transpose(2, 0, 1) != stock).sum() <= 1e-5 * stock.sum()

@@ -1,0 +1,31 @@
+import ast
+import subprocess
+import sys
+
+from helpers import ENVIRONMENT, PANET, ROOT
+
+ROWS = ["files", "progress", "compat", "config", "layers", "modeling", "fast", "data", "weights"]
+ROWS += ["engine", "export", "analysis", "report", "cli"]
+
+
+def test_imports_run_one_way():
+    for path in (ROOT / "panet_d2").rglob("*.py"):
+        parts = path.relative_to(ROOT / "panet_d2").with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            leaves_row = isinstance(node, ast.ImportFrom) and node.level == len(parts)
+            if leaves_row and parts != ("__init__",):
+                assert ROWS.index(node.module.split(".")[0]) <= ROWS.index(parts[0]), path
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", PANET[1], "train", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--data" in done.stdout and "argparse" in done.stderr and "torch" not in done.stderr
+
+
+def test_missing_detectron2_says_how_to_get_it():
+    code = "import sys; sys.modules['detectron2'] = None; import panet_d2"
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=ENVIRONMENT
+    )
+    assert "conda-forge detectron2" in done.stderr
