@@ -16,6 +16,7 @@ __all__ = ["main"]
 _DATA = "COCO JSON, or a folder of COCO, LabelMe, YOLO, VOC or Cityscapes files"
 _MODEL = "a checkpoint or a run folder"
 _KEY = re.compile(r"[A-Z][A-Z_]+(\.[A-Z][A-Z0-9_]+)+|SEED|OUTPUT_DIR|CUDNN_BENCHMARK|VIS_PERIOD")
+_JOINED = re.compile(r"\w+(\.\w+)+=")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -58,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     ).add_argument
     add("model", nargs="?", metavar="MODEL", help=_MODEL)
     add("--data", required=True, metavar="VAL", help=_DATA)
+    add("--tta", action="store_true", help="test-time augmentation: scales, flips and voting")
     add("--predictions", metavar="FILE", help="a COCO results file to score instead of a model")
 
     add = verb("predict", "Find objects in images.", "config", "settings").add_argument
@@ -65,6 +67,12 @@ def _parser() -> argparse.ArgumentParser:
     add("inputs", nargs="+", metavar="IMAGE_OR_FOLDER")
     add("--output", required=True, metavar="DIR")
     add("--threshold", type=float, help="lowest score kept (default: 0.05, and 0.5 in overlays)")
+
+    add = verb("convert", "Import another tool's checkpoint.", "config", "settings").add_argument
+    add(
+        "checkpoint", metavar="CHECKPOINT", help="the PANet authors', torchvision's or detectron2's"
+    )
+    add("--output", required=True, metavar="MODEL.pth")
 
     add = verb("bench", "Time a model beside its peers.", "json", "config", "settings").add_argument
     add(
@@ -88,7 +96,11 @@ def _split_settings(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     settings: list[str] = []
     for word in arguments:
         is_key = _KEY.fullmatch(word) and not os.path.exists(word)
-        (settings if is_key or len(settings) % 2 else rest).append(word)
+        is_joined = _JOINED.match(word) and not os.path.exists(word)
+        if is_joined and not len(settings) % 2:
+            settings += word.split("=", 1)
+        else:
+            (settings if is_key or len(settings) % 2 else rest).append(word)
     return rest, settings
 
 

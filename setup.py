@@ -4,12 +4,12 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-folders = {path.parent for path in Path("configs").rglob("*.yaml")}
+folders = {path.parent for path in Path("configs").rglob("*") if path.suffix in (".yaml", ".py")}
 configs = sorted(".".join(("panet_d2", *folder.parts)) for folder in folders)
 
 setup(
     packages=[*find_packages(include=["panet_d2*"]), *configs],
     py_modules=["panet_cli"],
     package_dir={"panet_d2.configs": "configs"},
-    package_data={name: ["*.yaml"] for name in configs},
+    package_data={name: ["*.yaml", "*.py"] for name in configs},
 )

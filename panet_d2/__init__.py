@@ -16,7 +16,7 @@ from .data.splits import register_dataset
 from .engine.predictor import Predictor
 from .engine.trainer import PANetTrainer
 from .fast import accelerate
-from .modeling import PAFPN, add_adaptive_pooling
+from .modeling import PAFPN, add_adaptive_pooling, upgrade_config, upgrade_model
 
 __version__ = "0.1.0"
 
@@ -30,4 +30,6 @@ __all__ = [
     "load_config",
     "read_dataset",
     "register_dataset",
+    "upgrade_config",
+    "upgrade_model",
 ]

@@ -1,5 +1,6 @@
 """The config keys of this package, and finding, loading and writing configs."""
 
+import copy
 import difflib
 import io
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,9 @@ import torch
 import yaml
 from detectron2.config import CfgNode, get_cfg
 
+from .compat import quiet_iopath
 from .files import read_text
+from .lazy import read_lazy
 
 __all__ = [
     "add_panet_config",
@@ -23,10 +26,11 @@ __all__ = [
     "load_config",
     "parse_overrides",
     "shipped_configs",
-    "without_panet",
 ]
 
 _KEYS: dict[str, Any] = {
+    "MODEL.PANET.RAMP_STEPS": 500,
+    "MODEL.PANET.BOTTOM_UP.BASE": "build_resnet_backbone",
     "MODEL.PANET.BOTTOM_UP.RELU": True,
     "MODEL.PANET.POOLING.BRANCHES": ("box", "mask", "keypoint"),
     "MODEL.PANET.POOLING.FUSION": "max",
@@ -38,6 +42,9 @@ _KEYS: dict[str, Any] = {
     "MODEL.PANET.MASK_FC.CONV_DIMS": (256, 128),
     "MODEL.PANET.MASK_FC.MERGE": "sum",
     "MODEL.PANET.MASK_FC.RELU": True,
+    "MODEL.TIMM.NAME": "",
+    "MODEL.TIMM.FREEZE_BN": True,
+    "MODEL.TIMM.ARGUMENTS": [],
     "DATASETS.MASKS": "",
     "DATASETS.HOLDOUT": 0.0,
     "INPUT.LARGE_SCALE_JITTER.ENABLED": False,
@@ -53,13 +60,6 @@ _KEYS: dict[str, Any] = {
     "SPEED.COMPILE": False,
 }
 
-_STOCK_NAMES = {
-    "build_resnet_pafpn_backbone": "build_resnet_fpn_backbone",
-    "PANetROIHeads": "StandardROIHeads",
-    "PANetCascadeROIHeads": "CascadeROIHeads",
-    "PANetMaskHead": "MaskRCNNConvUpsampleHead",
-}
-
 # Where the run happens says nothing about the model, and must not travel with it.
 _LOCAL_KEYS = ("MODEL.DEVICE",)
 
@@ -71,17 +71,7 @@ def add_panet_config(cfg: CfgNode) -> None:
         node = cfg
         for parent in parents:
             node = node.setdefault(parent, CfgNode())
-        node.setdefault(name, value)
-
-
-def without_panet(cfg: CfgNode) -> CfgNode:
-    """A copy that differs in PANet's three parts alone: the matched baseline."""
-    baseline = cfg.clone()
-    baseline.defrost()
-    for node in ("BACKBONE", "ROI_HEADS", "ROI_MASK_HEAD"):
-        name = baseline.MODEL[node].NAME
-        baseline.MODEL[node].NAME = _STOCK_NAMES.get(name, name)
-    return baseline
+        node.setdefault(name, copy.copy(value))
 
 
 def default_config() -> CfgNode:
@@ -109,27 +99,47 @@ def shipped_configs() -> list[str]:
 def find_config(name: str | Path) -> Path:
     """The file for a path or for the name of a shipped config."""
     shipped = _configs_folder() / str(name).removeprefix("configs/")
-    for path in (Path(name), shipped, Path(f"{shipped}.yaml")):
+    for path in (Path(name), shipped, Path(f"{shipped}.yaml"), Path(f"{shipped}.py")):
         if path.is_file():
             return path
     raise ValueError(f"No config file {name}. Shipped configs: {', '.join(shipped_configs())}")
 
 
 class _LocalFiles(CfgNode):
-    """Reads configs without iopath, which prints a traceback about its own telemetry."""
+    """Reads a config and its bases from disk alone, with or without a BOM."""
 
     @classmethod
     def _open_cfg(cls, filename: str) -> io.StringIO:
         return io.StringIO(read_text(Path(filename)))
 
 
-def load_config(name: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
-    """Load a YAML file or a shipped config, then ``KEY VALUE`` pairs. It never runs code."""
-    path = find_config(name)
-    cfg = default_config()
+def load_config(
+    name: str | Path,
+    overrides: Sequence[Any] | dict[str, Any] = (),
+    *,
+    known_keys_only: bool = False,
+) -> CfgNode:
+    """Load a config file or a shipped config, then ``KEY VALUE`` pairs.
+
+    A YAML file cannot run code. A ``.py`` file is a LazyConfig: it is code, and also takes
+    ``path.key=value`` settings.
+
+    Args:
+        known_keys_only: pass over the keys of other projects and other detectron2 versions.
+    """
+    path, cfg = find_config(name), default_config()
+    settings = overrides if isinstance(overrides, dict) else parse_overrides(overrides)
+    if path.suffix == ".py":
+        quiet_iopath()
+        own = {key: value for key, value in settings.items() if key[:1].islower()}
+        vars(cfg)["lazy"], values = read_lazy(path, own)
+        apply_overrides(cfg, values)
+        apply_overrides(cfg, {key: value for key, value in settings.items() if key not in own})
+        return cfg
     try:
-        loaded = _LocalFiles.load_yaml_with_base(str(path), allow_unsafe=False)
-        apply_overrides(cfg, dict(flatten(loaded)))
+        values = dict(flatten(_LocalFiles.load_yaml_with_base(str(path), allow_unsafe=False)))
+        known = dict(flatten(cfg))
+        apply_overrides(cfg, {k: v for k, v in values.items() if k in known or not known_keys_only})
     except yaml.constructor.ConstructorError as error:
         raise ValueError(
             f"{path} holds a Python tag, which could run code; write the plain value. {error}"
@@ -138,14 +148,19 @@ def load_config(name: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
         raise ValueError(f"{path} is not a YAML config: {error}") from error
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
-    apply_overrides(cfg, parse_overrides(overrides))
+    apply_overrides(cfg, settings)
     return cfg
 
 
-def parse_overrides(pairs: Sequence[Any]) -> dict[str, Any]:
-    if len(pairs) % 2:
-        raise ValueError(f"Settings come in KEY VALUE pairs; got {' '.join(map(str, pairs))}")
-    return dict(zip(pairs[::2], pairs[1::2], strict=True))
+def parse_overrides(words: Sequence[Any]) -> dict[str, Any]:
+    """From ``KEY VALUE`` pairs and ``key=value`` words."""
+    overrides, remaining = {}, list(words)
+    while remaining:
+        key, joined, value = str(remaining.pop(0)).partition("=")
+        if not (joined or remaining):
+            raise ValueError(f"Settings come in KEY VALUE pairs, and {key} has no value")
+        overrides[key] = value if joined else remaining.pop(0)
+    return overrides
 
 
 def apply_overrides(cfg: CfgNode, overrides: dict[str, Any]) -> None:
@@ -165,7 +180,7 @@ def apply_overrides(cfg: CfgNode, overrides: dict[str, Any]) -> None:
 
 
 def _like(default: Any, given: Any, key: str) -> Any:
-    value = CfgNode._decode_cfg_value(given)
+    value = CfgNode._decode_cfg_value(str(given) if isinstance(given, Path) else given)
     if isinstance(default, str):
         return value if isinstance(value, str) else "" if given is None else str(given)
     if isinstance(default, tuple | list):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from detectron2.structures import BitMasks, Boxes, Instances
+from detectron2.structures import BitMasks, Boxes, Instances, Keypoints
 from detectron2.utils.events import EventStorage
 
 from panet_d2 import load_config
@@ -105,3 +105,18 @@ def edit_coco(folder, change, target=None):
     target = target or folder / "annotations.json"
     target.write_text(json.dumps(content))
     return target
+
+
+def full_batch():
+    """With the targets of every kind of model."""
+    items = batch()
+    for item in items:
+        boxes, size = item["instances"].gt_boxes, item["instances"].image_size
+        centres = torch.cat([boxes.get_centers(), torch.full((len(boxes), 1), 2)], 1)
+        item["instances"].gt_keypoints = Keypoints(centres[:, None].repeat(1, 17, 1))
+        item["instances"].gt_classes *= 0
+        item["sem_seg"] = torch.zeros(size, dtype=torch.long)
+        item["proposals"] = Instances(
+            size, proposal_boxes=Boxes(boxes.tensor + 1), objectness_logits=centres[:, 2]
+        )
+    return items

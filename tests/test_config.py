@@ -2,7 +2,7 @@ import pytest
 import torch
 import yaml
 from detectron2.config import get_cfg
-from helpers import NARROW, assert_trains, batch, pairs
+from helpers import NARROW, assert_trains, full_batch, pairs
 
 from panet_d2 import add_panet_config, load_config
 from panet_d2.config import config_from_dict, dump_config, find_config, flatten, shipped_configs
@@ -28,7 +28,7 @@ def test_every_shipped_config_takes_a_step(name):
     if any(cfg.MODEL.RESNETS.DEFORM_ON_PER_STAGE) and not torch.cuda.is_available():
         assert hasattr(model.backbone.bottom_up.res3[0], "conv2_offset")
     else:
-        assert_trains(model, batch())
+        assert_trains(model, full_batch())
 
 
 @pytest.mark.parametrize(

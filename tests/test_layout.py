@@ -4,7 +4,18 @@ import sys
 
 from helpers import ENVIRONMENT, PANET, ROOT
 
-ROWS = ["files", "progress", "compat", "config", "layers", "modeling", "fast", "data", "weights"]
+ROWS = [
+    "files",
+    "progress",
+    "compat",
+    "lazy",
+    "config",
+    "layers",
+    "modeling",
+    "fast",
+    "data",
+    "weights",
+]
 ROWS += ["engine", "export", "analysis", "report", "cli"]
 
 

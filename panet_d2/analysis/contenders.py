@@ -20,7 +20,7 @@ from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.transforms.functional import to_tensor
 
-from ..config import apply_overrides, load_config, without_panet
+from ..config import apply_overrides, load_config
 from ..data.dataset import Record
 from ..data.images import read_image
 from ..data.mapper import RecordMapper
@@ -28,6 +28,7 @@ from ..engine.build import autocast, build_model
 from ..engine.detections import detect, model_input
 from ..engine.step import TrainingStep, build_optimizer
 from ..layers.rle import to_rle
+from ..modeling.upgrade import without_panet
 from ..weights.checkpoint import read_checkpoint
 from ..weights.load import load_exactly
 from .workload import DETECTIONS, PROPOSALS, Case, Stopwatch, fixed_boxes

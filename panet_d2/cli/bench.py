@@ -16,6 +16,7 @@ from ..data.splits import read_checked
 from ..data.synthetic import generate_shapes
 from ..engine.run_folder import to_json
 from ..weights.checkpoint import read_checkpoint
+from ..weights.settings import describe
 
 __all__ = ["run"]
 
@@ -35,7 +36,7 @@ def run(args: Namespace) -> None:
         and Path(args.model).suffix not in (".yaml", ".yml")
     ):
         weights = args.model
-    card = read_checkpoint(weights).card if weights and not args.config else None
+    card = describe(read_checkpoint(weights)) if weights and not args.config else None
     if source == weights and not card:
         raise ValueError(f"{weights} carries no config; give its --config")
     cfg = card.cfg if card else load_config(source)

@@ -8,7 +8,7 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.utils import comm
 
-from ..config import apply_overrides, load_config, parse_overrides
+from ..config import load_config, parse_overrides
 from ..data.dataset import Dataset
 from ..data.splits import match_classes, read_checked, read_splits
 from ..engine.build import load_model
@@ -35,8 +35,11 @@ def run(args: Namespace) -> None:
         keypoints = bool(found) and all("keypoints" in detection for detection in found)
         scores = score(dataset, detections, tasks_of(dataset, masks, keypoints))
     else:
-        cfg = load_config(args.config) if args.config else None
-        scores = _score_model(args.model, dataset, cfg, parse_overrides(args.settings))
+        overrides = parse_overrides(args.settings) | (
+            {"TEST.AUG.ENABLED": True} if args.tta else {}
+        )
+        cfg = load_config(args.config, overrides) if args.config else None
+        scores = _score_model(args.model, dataset, cfg, overrides)
     if args.json:
         print(to_json(scores))
     else:
@@ -68,8 +71,7 @@ def _score_model(
 
 def evaluate_config(config: str, overrides: dict[str, Any], *, resume: bool) -> None:
     """Score ``MODEL.WEIGHTS``, or the run's newest checkpoint, on a config's validation data."""
-    cfg = load_config(config)
-    apply_overrides(cfg, overrides)
+    cfg = load_config(config, overrides)
     last = RunFolder(cfg.OUTPUT_DIR).last_checkpoint() if resume else None
     if not (last or cfg.MODEL.WEIGHTS):
         raise ValueError("There is no checkpoint to evaluate: set MODEL.WEIGHTS")

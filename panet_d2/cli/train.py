@@ -13,7 +13,7 @@ from detectron2.data import DatasetCatalog
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
-from ..config import apply_overrides, default_config, load_config, parse_overrides
+from ..config import default_config, load_config, parse_overrides
 from ..data.splits import read_splits
 from ..engine import recipe
 from ..engine.build import settle
@@ -69,8 +69,7 @@ def run(args: Namespace) -> int:
 
 def in_processes(work: Callable[[], Any], args: Namespace, config: Any, overrides: dict) -> int:
     """Run ``work`` on every process that the arguments ask for."""
-    cfg = load_config(config) if config else default_config()
-    apply_overrides(cfg, overrides)
+    cfg = load_config(config or recipe.base_config("cpu"), overrides)
     return launch(
         functools.partial(console.run, work),
         cuda=cfg.MODEL.DEVICE.startswith("cuda"),
@@ -104,9 +103,10 @@ def train(
     """Train from a config, or with none, from a recipe chosen for the hardware and the data."""
     device = overrides.get("MODEL.DEVICE", default_config().MODEL.DEVICE)
     name = config or recipe.base_config(device)
-    cfg = load_config(name)
-    recipe_batch = cfg.SOLVER.IMS_PER_BATCH
-    apply_overrides(cfg, overrides)
+    cfg = load_config(name, overrides)
+    recipe_batch = load_config(
+        name, {k: v for k, v in overrides.items() if k[:1].islower()}
+    ).SOLVER.IMS_PER_BATCH
     _make_paths_absolute(cfg)
     if not resume:
         RunFolder(cfg.OUTPUT_DIR).require_unused()
@@ -123,7 +123,10 @@ def train(
         settle(cfg, batch, "For these processes", overrides)
     recipe.follow_batch(cfg, recipe_batch, overrides)
     if not config:
-        recipe.choose_recipe(cfg, splits.train, overrides)
+        inherited = (
+            recipe.inherit(cfg, splits.train, overrides) if "MODEL.WEIGHTS" in overrides else []
+        )
+        recipe.choose_recipe(cfg, splits.train, [*overrides, *inherited])
     if epochs is not None:
         recipe.set_epochs(cfg, epochs, splits.train, overrides)
     if not config:

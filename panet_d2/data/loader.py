@@ -10,6 +10,7 @@ import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import DatasetFromList
 from detectron2.data.samplers import RepeatFactorTrainingSampler
+from detectron2.data.transforms import AugmentationList
 from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
@@ -122,6 +123,8 @@ def evaluation_loader(cfg: CfgNode, dataset: Dataset, *, targets: bool = False) 
     """
     mapper = RecordMapper(cfg, is_train=False, metadata=dataset.metadata)
     mapper.is_train = targets
+    if cfg.TEST.AUG.ENABLED and not targets:  # That resizes from the full image.
+        mapper.augmentations = AugmentationList([])
     records: list[Any] = [{**record, "index": i} for i, record in enumerate(dataset.records)]
     mine = range(comm.get_rank(), len(records), comm.get_world_size())
     return _loader(cfg, _Items(records, mapper), [[(index, 0)] for index in mine])

@@ -4,18 +4,24 @@ import copy
 from typing import Any
 
 import numpy as np
+import pycocotools.mask as mask_util
 import torch
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, instantiate
 from detectron2.data import DatasetMapper
 from detectron2.data import detection_utils as utils
 from detectron2.data import transforms as T
 from detectron2.structures import Boxes, Instances, Keypoints, PolygonMasks
 
 from ..layers.rectangle_masks import RectangleMasks
-from ..layers.rle import rectangles, to_rle
+from ..layers.rle import from_bitmap, rectangles, to_rle
+from ..lazy import lazy_of
 from .images import read_image
 
 __all__ = ["RecordMapper", "flipped_keypoint_order", "read_record_image", "to_model_format"]
+
+# Transforms that take rectangles to rectangles.
+_UPRIGHT = (T.ResizeTransform, T.HFlipTransform, T.VFlipTransform, T.CropTransform, T.PadTransform)
+_UPRIGHT += (T.NoOpTransform, T.BlendTransform, T.ColorTransform)  # type: ignore[assignment]
 
 
 def read_record_image(record: Any) -> np.ndarray:
@@ -50,10 +56,7 @@ def flipped_keypoint_order(metadata: dict[str, Any]) -> list[int]:
 
 
 class RecordMapper(DatasetMapper):
-    """The stock mapper's augmentations, with our image reading and masks that stay compact.
-
-    Masks follow resizing, flipping, cropping and padding, which keep the axes apart.
-    """
+    """The stock mapper's augmentations, with our image reading and masks that stay compact."""
 
     @classmethod
     def from_config(
@@ -65,6 +68,12 @@ class RecordMapper(DatasetMapper):
         arguments = super().from_config(stock, is_train)
         arguments["use_keypoint"] = cfg.MODEL.KEYPOINT_ON
         arguments["keypoint_hflip_indices"] = flipped_keypoint_order(metadata or {})
+        if is_train and (lazy := lazy_of(cfg)):
+            mapper = lazy.dataloader.train.mapper
+            if mapper._target_ is not DatasetMapper:
+                raise ValueError("dataloader.train.mapper must be detectron2's DatasetMapper")
+            arguments["augmentations"] = instantiate(mapper.augmentations)
+            arguments["recompute_boxes"] = mapper.get("recompute_boxes", False)
         jitter = cfg.INPUT.LARGE_SCALE_JITTER
         if is_train and jitter.ENABLED:
             size = jitter.SIZE or max(cfg.INPUT.MIN_SIZE_TRAIN)
@@ -135,11 +144,21 @@ def _moved_bitmasks(
     outlines = {index: _moved_polygons(masks[index], transforms) for index in drawn}
     drawn = [index for index in drawn if outlines[index]]
     new, new_owner = rectangles([to_rle(outlines[index], *size) for index in drawn], size[0])
-    old, old_owner = rectangles([masks[index] for index in coded], source_size[0])
-    # Rounding first settles exact ties, which a flip would otherwise tip either way.
-    old = np.floor(transforms.apply_box(old.astype(float)).round(6) + 0.5).clip(0, size[::-1] * 2)
+    old, old_owner = _resampled([masks[index] for index in coded], transforms, source_size, size)
     boxes = np.concatenate([new, old])
     owner = np.concatenate([np.array(drawn, int)[new_owner], np.array(coded, int)[old_owner]])
     kept = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(1))
     kept = kept[np.argsort(owner[kept], kind="stable")]
     return RectangleMasks(boxes[kept], owner[kept], len(masks), size)
+
+
+def _resampled(
+    rles: list, transforms: Any, source_size: tuple[int, int], size: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    if all(isinstance(step, _UPRIGHT) for step in transforms.transforms):
+        boxes, owner = rectangles(rles, source_size[0])
+        # Rounding first settles exact ties, which a flip would otherwise tip either way.
+        moved = np.floor(transforms.apply_box(boxes.astype(float)).round(6) + 0.5)
+        return moved.clip(0, size[::-1] * 2), owner
+    bitmaps = (transforms.apply_segmentation(mask_util.decode(rle)) for rle in rles)
+    return rectangles([from_bitmap(bitmap == 1) for bitmap in bitmaps], size[0])

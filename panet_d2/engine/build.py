@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 from detectron2 import modeling
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, instantiate
 from detectron2.data import MetadataCatalog
 from torch import nn
 
 from ..config import apply_overrides, flatten
 from ..fast import accelerate, use_plain_path
+from ..lazy import lazy_of
 from ..weights.checkpoint import ModelCard, read_checkpoint
-from ..weights.load import input_settings, load_exactly
+from ..weights.load import load_exactly
+from ..weights.settings import describe, input_settings
 
 __all__ = ["autocast", "build_model", "class_count_key", "load_model", "settle"]
 
@@ -45,7 +47,8 @@ def build_model(cfg: CfgNode) -> nn.Module:
             f"MODEL.DEVICE is {cfg.MODEL.DEVICE}, but there is no CUDA device; use cpu"
         )
     try:
-        model = modeling.build_model(cfg)
+        lazy = lazy_of(cfg)
+        model = instantiate(lazy.model).to(cfg.MODEL.DEVICE) if lazy else modeling.build_model(cfg)
     except (KeyError, AssertionError, RuntimeError) as error:
         # This is how detectron2 and torch refuse an unknown name or values that do not agree.
         raise ValueError(f"The config does not describe a model: {error!r}") from error
@@ -85,7 +88,7 @@ def load_model(
         adapt: gives settings for the data at hand, which ``overrides`` outrank.
     """
     checkpoint = read_checkpoint(source)
-    card = checkpoint.card
+    card = checkpoint.card if cfg is not None else describe(checkpoint)
     if cfg is not None:
         cfg = cfg.clone()
         cfg.defrost()
@@ -93,10 +96,11 @@ def load_model(
     elif card:
         cfg = card.cfg
     else:
-        raise ValueError(
-            f"{source} carries no config, so panet_d2 did not write it; give its --config"
-        )
-    apply_overrides(cfg, overrides or {})
+        raise ValueError(f"{source} does not say what model it is; give its --config")
+    # Those in lower case are for a LazyConfig, and went in when it was loaded.
+    apply_overrides(
+        cfg, {k: v for k, v in (overrides or {}).items() if not (k[:1].islower() and lazy_of(cfg))}
+    )
     if adapt:
         settle(cfg, adapt(cfg), "For this data", overrides or {})
     card = (

@@ -3,7 +3,6 @@
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
-import pycocotools.mask as mask_util
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
@@ -13,8 +12,9 @@ from torch import nn
 
 from ..data.mapper import to_model_format
 from ..layers.paste_masks import paste_as_rle
-from ..layers.rle import Rle, to_rle
+from ..layers.rle import Rle, from_bitmap
 from .build import autocast
+from .tta import PANetWithTTA
 
 __all__ = ["Detection", "detect", "find_instances", "model_input", "to_detections"]
 
@@ -32,7 +32,8 @@ class Detection(TypedDict):
 def model_input(cfg: CfgNode, bgr: np.ndarray) -> dict[str, Any]:
     """An (H, W, 3) image at the test size, as detectron2's models take it."""
     short, long = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
-    resized = T.ResizeShortestEdge([short, short], long).get_transform(bgr).apply_image(bgr)
+    resize = T.ResizeShortestEdge([short, short], long).get_transform(bgr)
+    resized = bgr if cfg.TEST.AUG.ENABLED else resize.apply_image(bgr)  # That does its own.
     image = to_model_format(resized, cfg.INPUT.FORMAT)
     return {"image": image, "height": bgr.shape[0], "width": bgr.shape[1]}
 
@@ -41,6 +42,8 @@ def model_input(cfg: CfgNode, bgr: np.ndarray) -> dict[str, Any]:
 def find_instances(model: Any, cfg: CfgNode, inputs: list[dict[str, Any]]) -> list[Instances]:
     """Instances in the images' own coordinates. R-CNN masks stay unpasted, as ``mask_grids``."""
     with autocast(cfg, training=False):
+        if cfg.TEST.AUG.ENABLED:
+            return [output["instances"] for output in PANetWithTTA(cfg, model)(inputs)]
         if type(model) is not GeneralizedRCNN:
             return [output["instances"] for output in model(inputs)]
         found = model.inference(inputs, do_postprocess=False)
@@ -66,8 +69,7 @@ def to_detections(instances: Instances) -> list[Detection]:
             grid = instances.mask_grids[number].numpy()
             detection["segmentation"] = paste_as_rle(grid, boxes[number], *size)
         elif instances.has("pred_masks"):
-            bitmap = np.asfortranarray(instances.pred_masks[number].numpy(), np.uint8)
-            detection["segmentation"] = to_rle(mask_util.encode(bitmap), *size)
+            detection["segmentation"] = from_bitmap(instances.pred_masks[number].numpy())
         if instances.has("pred_keypoints"):
             points = instances.pred_keypoints[number].numpy() - [0.5, 0.5, 0]
             detection["keypoints"] = points.ravel().tolist()

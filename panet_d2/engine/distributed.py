@@ -1,5 +1,6 @@
 """Starting one process for each device, by ourselves or under ``torchrun``."""
 
+import gc
 import os
 import signal
 import socket
@@ -77,5 +78,8 @@ def _join(work: Callable[[], int], cuda: bool, url: str, local: int, rank: int, 
     dist.init_process_group("nccl" if cuda else "gloo", url, rank=rank, world_size=world)
     status = work()
     if not status:  # After a failure the others may never arrive.
+        # A group that DDP still holds would be torn down during shutdown, which can abort.
+        gc.collect()
+        dist.barrier()
         dist.destroy_process_group()
     return status

@@ -6,11 +6,13 @@ from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.utils import comm
+from omegaconf import OmegaConf
 
 from ..config import flatten
 from ..data.dataset import Dataset
 from ..data.loader import learnable_records
 from ..data.splits import Splits
+from ..lazy import lazy_of
 from .build import class_count_key, settle
 
 __all__ = ["check_trainable", "fit_to_data", "room_for_objects"]
@@ -81,6 +83,8 @@ def check_trainable(cfg: CfgNode) -> None:
             f"processes and SOLVER.ACCUMULATION_STEPS {solver.ACCUMULATION_STEPS}"
         )
     frozen = "resnet" in cfg.MODEL.BACKBONE.NAME and cfg.MODEL.RESNETS.NORM == "FrozenBN"
+    if lazy := lazy_of(cfg):
+        frozen = OmegaConf.select(lazy, "model.backbone.bottom_up.stages.norm") == "FrozenBN"
     if frozen and not cfg.MODEL.WEIGHTS:
         raise ValueError(
             "MODEL.WEIGHTS is empty and the backbone's BN is frozen (FrozenBN), which diverges. "

@@ -90,6 +90,11 @@ class Validation:
             "stale": 0,
         }
 
+    def report_start(self, trainer: Any) -> None:
+        """Say what the model that training starts from can do already."""
+        scores = evaluate(trainer.step.bare_model, trainer.card, next(iter(self.datasets.values())))
+        logger.info("Step 0: %s %.1f", *headline(scores))
+
     def run(self, trainer: Any) -> dict[str, float]:
         """Returns the figures to log."""
         card, cancelled = trainer.card, trainer.signals.received
@@ -106,9 +111,11 @@ class Validation:
             "step": trainer.steps_done,
             "results": first if len(results) == 1 else results,
         }
-        self.state["stale"] += 1
+        # A model whose parts are still coming in is neither a candidate nor stalled.
+        candidate = not trainer.ramp_steps_left() or trainer.steps_done >= trainer.max_iter
+        self.state["stale"] += candidate
         # While the score is still 0, the newest weights are the better bet.
-        if value > self.state["best"] or self.state["best"] <= 0:
+        if candidate and (value > self.state["best"] or self.state["best"] <= 0):
             self.state |= {
                 "best": value if value >= 0 else 0.0,
                 "best_step": trainer.steps_done,

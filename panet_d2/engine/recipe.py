@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 
+from ..config import flatten
 from ..data.check import object_sides
 from ..data.dataset import Dataset
+from ..weights.checkpoint import read_checkpoint
+from ..weights.settings import describe, is_detector, source_settings
 from .build import settle
 
-__all__ = ["base_config", "choose_recipe", "follow_batch", "set_epochs"]
+__all__ = ["base_config", "choose_recipe", "follow_batch", "inherit", "set_epochs"]
 
 # Smallest and largest short side, and the fewest and most steps.
 _LIMITS = {"cpu": (256, 512, 1500, 3000), "cuda": (512, 1024, 1500, 20000)}
@@ -58,6 +61,22 @@ def choose_recipe(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> No
 
     steps = int(np.clip(_EPOCHS * len(train.records) / cfg.SOLVER.IMS_PER_BATCH, fewest, most))
     settle(cfg, {"SOLVER.MAX_ITER": steps}, "Schedule", explicit)
+
+
+def inherit(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> list[str]:
+    """Take over a starting detector's structure, and its sizes if it knows these classes.
+
+    Returns:
+        The keys that the recipe must now leave alone.
+    """
+    if not cfg.MODEL.WEIGHTS or not is_detector(checkpoint := read_checkpoint(cfg.MODEL.WEIGHTS)):
+        return []
+    settings, card = source_settings(cfg, checkpoint), describe(checkpoint)
+    if card and (card.classes == train.classes or card.classes[0] == "0"):
+        sizes = ("INPUT.MIN_SIZE", "INPUT.MAX_SIZE", "MODEL.RPN.PRE_NMS", "MODEL.RPN.POST_NMS")
+        settings |= {key: value for key, value in flatten(card.cfg) if key.startswith(sizes)}
+    settle(cfg, settings, "From the starting model", explicit)
+    return [*settings, *(f"MODEL.ANCHOR_GENERATOR.{key}" for key in cfg.MODEL.ANCHOR_GENERATOR)]
 
 
 def _stretched(cfg: CfgNode, factor: float) -> dict[str, Any]:

@@ -1,16 +1,18 @@
 """One optimisation step, and the state that carries over to the next."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, instantiate
 from detectron2.solver.build import get_default_optimizer_params, maybe_add_gradient_clipping
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..lazy import lazy_of
 from .build import autocast
 
 __all__ = ["TrainingStep", "build_optimizer"]
@@ -18,6 +20,10 @@ __all__ = ["TrainingStep", "build_optimizer"]
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     solver = cfg.SOLVER
+    if lazy := lazy_of(cfg):
+        recipe = copy.deepcopy(lazy.optimizer)
+        recipe.params.model = model
+        return instantiate(recipe)
     groups: dict[tuple, list] = defaultdict(list)
     for group in get_default_optimizer_params(
         model,
@@ -123,7 +129,7 @@ class TrainingStep:
             self.optimizer.state[parameter] = {
                 key: torch.empty_like(parameter).copy_(value)
                 if value.dim()
-                else value.to(parameter.device if self.cfg.SPEED.ACCELERATE else "cpu")
+                else value.to(parameter.device if self.optimizer.defaults.get("fused") else "cpu")
                 for key, value in saved.items()
                 if value is not None
             }

@@ -8,20 +8,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, instantiate
 from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
+from detectron2.solver import LRMultiplier
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..compat import quiet_iopath
 from ..config import flatten
 from ..data.loader import training_loader
 from ..data.splits import Splits, read_splits
 from ..files import write_text
+from ..layers.ramp import ramps_in
+from ..lazy import lazy_of
 from ..weights.checkpoint import Checkpoint, ModelCard, read_checkpoint
-from ..weights.load import input_settings, load_exactly, load_for_training
+from ..weights.load import load_exactly, load_for_training
+from ..weights.settings import input_settings, is_detector, source_settings
 from .build import build_model, settle
 from .evaluation import Cancelled
 from .fit import check_trainable, fit_to_data
@@ -57,15 +62,20 @@ class PANetTrainer(DefaultTrainer):
         TrainerBase.__init__(self)
         cfg = self.auto_scale_workers(cfg, comm.get_world_size()).clone()
         cfg.defrost()
+        quiet_iopath()
         check_trainable(cfg)
         self.folder = RunFolder(cfg.OUTPUT_DIR)
         self.splits = splits or read_splits(cfg)
-        fit_to_data(cfg, self.splits, explicit)
         last = self.folder.last_checkpoint()
         source = last or cfg.MODEL.WEIGHTS
         self._start: Checkpoint | None = read_checkpoint(source) if source else None
         if self._start:
-            settle(cfg, input_settings(cfg, self._start), "To suit the weights", explicit)
+            # A run that began from a detector took over its structure, and so must its resumption.
+            inherits = not last or bool(self._start.training and self._start.training["inherited"])
+            suit = source_settings if inherits and not lazy_of(cfg) else input_settings
+            settle(cfg, suit(cfg, self._start), "To suit the weights", explicit)
+        self._inherited = bool(self._start and inherits and is_detector(self._start))
+        fit_to_data(cfg, self.splits, explicit)
         if cfg.SEED < 0:
             earlier = self._start.card if last and self._start else None
             cfg.SEED = earlier.cfg.SEED if earlier else comm.all_gather(secrets.randbits(31))[0]
@@ -99,6 +109,12 @@ class PANetTrainer(DefaultTrainer):
     def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         return build_optimizer(cfg, model)
 
+    @classmethod
+    def build_lr_scheduler(cls, cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
+        if lazy := lazy_of(cfg):
+            return LRMultiplier(optimizer, instantiate(lazy.lr_multiplier), cfg.SOLVER.MAX_ITER)
+        return super().build_lr_scheduler(cfg, optimizer)
+
     def build_train_loader(self, cfg: CfgNode) -> Any:
         return training_loader(cfg, self.splits.train, self.images_seen // cfg.SOLVER.IMS_PER_BATCH)
 
@@ -118,7 +134,14 @@ class PANetTrainer(DefaultTrainer):
                 "%s has no checkpoint to resume, so training starts at step 0", self.folder.path
             )
         if start:
-            load_for_training(self.step.bare_model, start)
+            load_for_training(self.step.bare_model, start, self.card.classes)
+        if steps := self.ramp_steps_left():
+            logger.info(
+                "The model starts as its source was; PANet's parts come in over %d steps", steps
+            )
+
+    def ramp_steps_left(self) -> int:
+        return max((round(r.steps * (1 - r.share)) for r in ramps_in(self.model)), default=0)
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         card, state = checkpoint.card, checkpoint.training
@@ -206,6 +229,8 @@ class PANetTrainer(DefaultTrainer):
         return self.validation.state["results"]
 
     def _run_steps(self) -> None:
+        if self._inherited and not self.steps_done and self.splits.val:
+            self.validation.report_start(self)
         self._validate_and_save()  # A stop may have cut the last validation short.
         while not self.finished:
             self.iter = self.steps_done
@@ -273,6 +298,7 @@ class PANetTrainer(DefaultTrainer):
         return {
             "steps_done": self.steps_done,
             "images_seen": self.images_seen,
+            "inherited": self._inherited,
             "validation": self.validation.state,
             "step": self.step.state_dict(),
         }

@@ -34,7 +34,7 @@ def accelerate(model: nn.Module, *, compile: bool = False) -> nn.Module:
         if faster and backbone.can_replace(module):
             module.__class__ = faster
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
-            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
     if compile:
         # In place, since a compiled wrapper would rename the checkpoint's keys.
         model.get_submodule("backbone").compile(dynamic=True)

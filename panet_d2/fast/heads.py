@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from detectron2.layers import cat
 from detectron2.modeling.roi_heads.box_head import FastRCNNConvFCHead
+from detectron2.modeling.roi_heads.keypoint_head import KRCNNConvDeconvUpsampleHead
 from detectron2.modeling.roi_heads.mask_head import (
     MaskRCNNConvUpsampleHead,
     mask_rcnn_inference,
@@ -96,7 +97,14 @@ class FastPANetMaskHead(FastMaskHead, PANetMaskHead):
         return self.merge_branch(self._upsample_and_predict(x, classes), branch)
 
 
+class FastKeypointHead(KRCNNConvDeconvUpsampleHead):
+    def layers(self, x: Any) -> Tensor:
+        run = super().layers  # The stock loss cannot take channels-last logits.
+        return cat([run(chunk) for _, chunk in _region_chunks(self, x)]).contiguous()
+
+
 REPLACEMENTS: dict[type, type] = {
+    KRCNNConvDeconvUpsampleHead: FastKeypointHead,
     FastRCNNConvFCHead: FastBoxHead,
     PANetBoxHead: FastPANetBoxHead,
     MaskRCNNConvUpsampleHead: FastMaskHead,

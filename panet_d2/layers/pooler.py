@@ -5,14 +5,21 @@ from dataclasses import dataclass
 
 import torch
 from detectron2.layers import ROIAlign
-from detectron2.modeling.poolers import ROIPooler, convert_boxes_to_pooler_format
+from detectron2.modeling.poolers import (
+    ROIPooler,
+    assign_boxes_to_levels,
+    convert_boxes_to_pooler_format,
+)
 from detectron2.structures import Boxes
 from torch import Tensor, nn
 
 from .level_fusion import check_fusion, fuse
+from .ramp import DEFAULT_STEPS, Ramp
 from .roi_align import FastROIAlign
 
 __all__ = ["MultiLevelROIPooler", "PooledLevels"]
+
+_ASSIGNMENT = ("min_level", "max_level", "canonical_box_size", "canonical_level")
 
 
 @dataclass
@@ -49,6 +56,7 @@ class MultiLevelROIPooler(nn.Module):
         stack_in_training: return a real tensor in training, for ROI heads that touch the value on
             its way to the head, as Cascade R-CNN does to scale its gradient.
         inclusive_boxes: take 1 from x2 and y2 first, the convention of the authors' code.
+        ramp_steps: how long it takes to go from the stock pooler's one level to all of them.
     """
 
     def __init__(
@@ -58,12 +66,15 @@ class MultiLevelROIPooler(nn.Module):
         fusion: str | None = None,
         stack_in_training: bool = False,
         inclusive_boxes: bool = False,
+        ramp_steps: int = DEFAULT_STEPS,
     ) -> None:
         super().__init__()
         self.output_size = pooler.output_size
         self.fusion = fusion and check_fusion(fusion)
         self.stack_in_training = stack_in_training
         self.inclusive_boxes = inclusive_boxes
+        self.ramp = Ramp(ramp_steps)
+        self.assignment = [getattr(pooler, name) for name in _ASSIGNMENT]
         self.level_poolers = nn.ModuleList(
             FastROIAlign(p.output_size, p.spatial_scale, p.sampling_ratio, p.aligned)
             if isinstance(p, ROIAlign)
@@ -76,9 +87,22 @@ class MultiLevelROIPooler(nn.Module):
         rois = convert_boxes_to_pooler_format(box_lists)
         if self.inclusive_boxes:
             rois = torch.cat([rois[:, :3], rois[:, 3:] - 1], dim=1)
-        levels = PooledLevels(self.level_poolers, x, rois)
+        levels: Tensor | PooledLevels = PooledLevels(self.level_poolers, x, rois)
+        share = self.ramp()
+        if share < 1 or torch.jit.is_tracing() or (self.training and self.stack_in_training):
+            levels = torch.stack([grid.permute(0, 2, 3, 1) for grid in levels.unbind()])
+            if share < 1:
+                # At first every level shows the grid that the stock pooler would have chosen.
+                assigned = assign_boxes_to_levels(box_lists, *self.assignment)
+                stock = levels[assigned, torch.arange(len(rois), device=rois.device)]
+                levels = torch.lerp(stock, levels, share)
+            levels = levels.permute(0, 1, 4, 2, 3)
         if self.fusion:
-            return fuse(levels.unbind(), self.fusion)
-        if torch.jit.is_tracing() or (self.training and self.stack_in_training):
-            return torch.stack(list(levels.unbind()))
+            fused = fuse(levels.unbind(), self.fusion)
+            return self.rescale_sum(self, (), fused) if self.fusion == "sum" else fused
         return levels
+
+    def rescale_sum(self, _: nn.Module, __: tuple, total: Tensor) -> Tensor:
+        """A forward hook: a sum of levels that are still alike would be L times too large."""
+        share = self.ramp.share
+        return total if share == 1 else total / (share + (1 - share) * len(self.level_poolers))

@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 import pycocotools.mask as mask_util
 
-__all__ = ["Rle", "crop", "decode_counts", "from_edges", "from_label_map", "rectangles", "to_rle"]
+__all__ = [
+    "Rle",
+    "crop",
+    "decode_counts",
+    "from_bitmap",
+    "from_edges",
+    "from_label_map",
+    "rectangles",
+    "to_rle",
+]
 
 Rle = dict[str, Any]
 
@@ -27,6 +36,10 @@ def to_rle(segmentation: Any, height: int, width: int) -> Rle:
     if isinstance(segmentation["counts"], bytes):
         return _as_text(segmentation)
     return _as_text(mask_util.frPyObjects(segmentation, height, width))
+
+
+def from_bitmap(mask: np.ndarray) -> Rle:
+    return _as_text(mask_util.encode(np.asfortranarray(mask, np.uint8)))
 
 
 def from_edges(edges: np.ndarray, height: int, width: int) -> Rle:

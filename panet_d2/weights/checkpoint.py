@@ -12,8 +12,11 @@ from detectron2.config import CfgNode
 from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
+from ..compat import quiet_iopath
 from ..config import config_from_dict, dump_config
 from ..files import atomic_write, read_text
+from .mask_rcnn import convert_torchvision, is_torchvision_detector
+from .official_panet import convert_official, is_official
 from .timm import HUB_PREFIX, convert_resnet, is_torchvision_resnet
 
 __all__ = [
@@ -105,6 +108,7 @@ def read_checkpoint(name: str | Path) -> Checkpoint:
         )
     else:
         try:
+            quiet_iopath()
             path = PathManager.get_local_path(name)
         except OSError as error:
             raise ValueError(
@@ -129,6 +133,10 @@ def read_checkpoint(name: str | Path) -> Checkpoint:
         raise ValueError(f"{name} holds no weights")
     if broken := [key for key, tensor in weights.items() if not _finite(tensor)]:
         raise ValueError(f"{name} has NaN or infinite weights in {', '.join(broken[:5])}")
+    if is_official(weights):
+        return Checkpoint(name, convert_official(weights), author="PANet")
+    if is_torchvision_detector(weights):
+        return Checkpoint(name, convert_torchvision(weights), author="torchvision")
     if is_torchvision_resnet(weights):
         return Checkpoint(name, convert_resnet(weights), author="torchvision", short_keys=True)
     return Checkpoint(

@@ -2,18 +2,17 @@
 
 import logging
 import re
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from detectron2.checkpoint.c2_model_loading import convert_c2_detectron_names
-from detectron2.config import CfgNode
 from torch import Tensor, nn
 
-from ..config import flatten
 from ..layers.level_fusion import LevelFusion
 from .checkpoint import Checkpoint
-from .timm import HUB_PREFIX, hub_settings
+from .settings import class_names
+from .timm import resnet_key
 
-__all__ = ["input_settings", "load_exactly", "load_for_training"]
+__all__ = ["load_exactly", "load_for_training"]
 
 logger = logging.getLogger(__name__)
 
@@ -21,102 +20,142 @@ logger = logging.getLogger(__name__)
 _UNUSED = re.compile(
     r"^(fc1000|linear|stem\.fc|pred)\.|^pixel_(mean|std)$|cell_anchors|num_batches_tracked$"
 )
-_PER_CLASS = re.compile(r"\.(cls_score|bbox_pred|predictor|score_lowres)\.(weight|bias)$")
-_INPUT_KEYS = ("INPUT.FORMAT", "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "MODEL.RESNETS.STRIDE_IN_1X1")
+_PER_CLASS = re.compile(
+    r"\.(cls_score|bbox_pred|mask_head\.predictor|point_head\.predictor|prediction)\.(weight|bias)$"
+)
+_NEW_PARTS = re.compile(r"\.(pan_path|fc_branch)\.")
+_RAMP = ".ramp.progress"
 
 
-def input_settings(cfg: CfgNode, checkpoint: Checkpoint) -> dict[str, Any]:
-    """The normalisation and stride placement that these weights need, where they tell."""
-    if checkpoint.card:
-        return {key: value for key, value in flatten(checkpoint.card.cfg) if key in _INPUT_KEYS}
-    if checkpoint.author in ("timm", "torchvision"):
-        return hub_settings(checkpoint.path if checkpoint.path.startswith(HUB_PREFIX) else None)
-    if checkpoint.author in ("Caffe2", "Detectron2 Model Zoo") and cfg.INPUT.FORMAT != "BGR":
-        # The zoo's ResNeXts come from Caffe2, and its ResNets from MSRA's Caffe models.
-        resnext = cfg.MODEL.RESNETS.NUM_GROUPS > 1
-        std = [57.375, 57.12, 58.395] if resnext else [1.0, 1.0, 1.0]
-        return dict(
-            zip(_INPUT_KEYS, ("BGR", [103.53, 116.28, 123.675], std, not resnext), strict=True)
-        )
-    return {}
-
-
-def _listed(keys: Any) -> str:
-    layers = list(dict.fromkeys(key.rsplit(".", 1)[0].removesuffix(".norm") for key in keys))
+def _listed(keys: Iterable[str]) -> str:
+    layers = [re.sub(r"(pan_path|fc_branch)\..*|(\.norm)?\.\w+$", r"\1", key) for key in keys]
+    layers = list(dict.fromkeys(layers))
     return ", ".join(layers[:8]) + (f" and {len(layers) - 8} more" if len(layers) > 8 else "")
 
 
-def _sources(model: nn.Module, checkpoint: Checkpoint) -> tuple[dict[str, Tensor], list[str]]:
-    """The checkpoint's tensor for each key of the model that has one, and the keys left over."""
-    weights = checkpoint.weights
-    if checkpoint.author == "Caffe2":
-        weights = convert_c2_detectron_names(weights)[0]
-    fused = [name for name, module in model.named_modules() if isinstance(module, LevelFusion)]
-    per_level = re.compile(rf"^({'|'.join(map(re.escape, fused))})\.\d+(?=\.)")
-    found, used = {}, set()
-    for key in model.state_dict():
-        names = [key, per_level.sub(r"\1", key)]
-        if checkpoint.short_keys:
+class _Match:
+    """Which of a checkpoint's tensors goes to each key of a model."""
+
+    def __init__(self, model: nn.Module, checkpoint: Checkpoint) -> None:
+        self.model, self.checkpoint = model, checkpoint
+        self.own = {k: v for k, v in model.state_dict().items() if not k.endswith(_RAMP)}
+        weights, caffe = checkpoint.weights, checkpoint.author == "Caffe2"
+        weights = convert_c2_detectron_names(weights)[0] if caffe else weights
+        fused = [name for name, module in model.named_modules() if isinstance(module, LevelFusion)]
+        per_level = re.compile(rf"^({'|'.join(map(re.escape, fused))})\.\d+(?=\.)")
+        self.found: dict[str, Tensor] = {}
+        self._stock_keys: dict[str, str] = {}
+        used = set()
+        for key in self.own:
+            stock = per_level.sub(r"\1", key)
+            if source := next((name for name in self._names(key, stock) if name in weights), None):
+                self.found[key] = weights[source]
+                self._stock_keys[key] = key if key.endswith(source) else stock
+                used.add(source)
+        self.ramps = {key: tensor for key, tensor in weights.items() if key.endswith(_RAMP)}
+        self.unused = [
+            k for k in weights if k not in used and k not in self.ramps and not _UNUSED.search(k)
+        ]
+        # Caffe2 files have BN already folded into a scale and a shift.
+        optional = ("num_batches_tracked", *(("running_mean", "running_var") if caffe else ()))
+        self.missing = [k for k in self.own if k not in self.found and not k.endswith(optional)]
+
+    def _names(self, key: str, stock: str) -> list[str]:
+        names = [key, stock]
+        if self.checkpoint.short_keys:
             names = [n.split(".", start)[-1] for n in names for start in range(n.count("."))]
-        if source := next((name for name in names if name in weights), None):
-            found[key] = weights[source]
-            used.add(source)
-    return found, [key for key in weights if key not in used and not _UNUSED.search(key)]
+            names.append(resnet_key(key.removeprefix("backbone.bottom_up.model.")) or key)
+        return names
 
+    def resized(self) -> list[str]:
+        return [key for key, tensor in self.found.items() if tensor.shape != self.own[key].shape]
 
-def _missing(model: nn.Module, found: dict[str, Tensor], checkpoint: Checkpoint) -> list[str]:
-    # Caffe2 files have BN already folded into a scale and a shift.
-    optional: tuple[str, ...] = ("num_batches_tracked",)
-    optional += ("running_mean", "running_var") if checkpoint.author == "Caffe2" else ()
-    return [key for key in model.state_dict() if key not in found and not key.endswith(optional)]
-
-
-def _refuse(checkpoint: Checkpoint, problems: dict[str, list[str]]) -> None:
-    lines = [f"\n  {problem}: {_listed(keys)}" for problem, keys in problems.items() if keys]
-    if lines:
-        raise ValueError(
-            f"{checkpoint.path} does not fit the model of this config.{''.join(lines)}"
+    def refuse(self, missing: list[str], unused: list[str], resized: list[str]) -> None:
+        problems = {
+            "Not in the checkpoint": missing,
+            "Not in the model": unused,
+            "Of another shape": resized,
+        }
+        lines = "".join(
+            f"\n  {problem}: {_listed(keys)}" for problem, keys in problems.items() if keys
         )
+        if lines:
+            raise ValueError(
+                f"{self.checkpoint.path} does not fit the model of this config.{lines}"
+            )
+
+    def apply(self) -> None:
+        # Under the stock keys, by which PANet's parts know that the weights are from before them.
+        state = {self._stock_keys[key]: tensor for key, tensor in self.found.items()}
+        self.model.load_state_dict(state | self.ramps, strict=False)
 
 
 def load_exactly(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """For evaluating and resuming: the checkpoint must be of this very model."""
-    own = model.state_dict()
-    found, unused = _sources(model, checkpoint)
-    problems = {
-        "Not in the checkpoint": _missing(model, found, checkpoint),
-        "Not in the model": unused,
-        "Of another shape": [key for key in found if found[key].shape != own[key].shape],
-    }
-    _refuse(checkpoint, problems)
-    model.load_state_dict(own | found)
+    """For evaluating and resuming: the model must compute just what the checkpoint's did."""
+    match = _Match(model, checkpoint)
+    match.refuse(
+        [key for key in match.missing if not _NEW_PARTS.search(key)], match.unused, match.resized()
+    )
+    match.apply()
+    idle = [
+        key.split(".ramp.")[0]
+        for key, value in model.state_dict().items()
+        if key.endswith(_RAMP) and not value[0]
+    ]
+    match.refuse([key for key in match.missing if not key.startswith(tuple(idle))], [], [])
+    if match.missing:
+        logger.warning("%s has no PANet parts, so it runs as the model that it is", checkpoint.path)
 
 
-def load_for_training(model: nn.Module, checkpoint: Checkpoint) -> list[str]:
+def load_for_training(
+    model: nn.Module, checkpoint: Checkpoint, classes: Sequence[str] = ()
+) -> None:
     """For a starting point: the backbone must be whole, and other layers may start fresh.
 
-    Returns:
-        The keys that keep their initial values.
+    Classes that the checkpoint knows by the same name keep their rows.
     """
-    own = model.state_dict()
-    found, unused = _sources(model, checkpoint)
-    resized = [key for key in found if found[key].shape != own[key].shape]
-    fresh = _missing(model, found, checkpoint)
-    branches = {key.split(".")[1] for key in own if key.startswith("roi_heads.")}
+    match = _Match(model, checkpoint)
+    branches = {key.split(".")[1] for key in match.own if key.startswith("roi_heads.")}
     # A box-only model may start from one with masks.
-    dropped = [k for k in unused if k.startswith("roi_heads.") and k.split(".")[1] not in branches]
+    dropped = [
+        k for k in match.unused if k.startswith("roi_heads.") and k.split(".")[1] not in branches
+    ]
     backbone = "backbone.bottom_up." if hasattr(model.backbone, "bottom_up") else "backbone."
-    problems = {
-        "Not in the checkpoint": [
-            k for k in fresh if k.startswith(backbone) and "_offset" not in k
-        ],
-        "Not in the model": [key for key in unused if key not in dropped],
-        "Of another shape": [key for key in resized if not _PER_CLASS.search(key)],
-    }
-    _refuse(checkpoint, problems)
-    model.load_state_dict(own | {key: found[key] for key in found if key not in resized})
+    match.refuse(
+        [key for key in match.missing if key.startswith(backbone) and "_offset" not in key],
+        [key for key in match.unused if key not in dropped],
+        [key for key in match.resized() if not _PER_CLASS.search(key)],
+    )
+    known, fresh = class_names(checkpoint), match.resized()
+    if known and classes and known != list(classes):
+        _keep_rows(match, known, list(classes))
+        fresh = match.resized()
+    for key in fresh:
+        del match.found[key]
+    match.apply()
     if dropped:
         logger.info("Not used from %s: %s", checkpoint.path, _listed(dropped))
-    if (fresh or resized) and any(not key.startswith(backbone) for key in found):
-        logger.info("These layers start fresh: %s", _listed(resized + fresh))
-    return resized + fresh
+    if (fresh or match.missing) and any(not key.startswith(backbone) for key in match.found):
+        logger.info("These layers start fresh: %s", _listed(fresh + match.missing))
+
+
+def _keep_rows(match: _Match, known: list[str], classes: list[str]) -> None:
+    kept = {new: known.index(name) for new, name in enumerate(classes) if name in known}
+    changed = []
+    for key in filter(_PER_CLASS.search, list(match.found)):
+        source, target = match.found[key], match.own[key].cpu().clone()
+        background = int(".box_predictor." in key and ".cls_score." in key)
+        if len(source) % (len(known) + background) or len(target) % (len(classes) + background):
+            continue  # One output for all classes.
+        source_rows = source.unflatten(0, (len(known) + background, -1))
+        rows = target.unflatten(0, (len(classes) + background, -1))
+        if source_rows.shape[1:] == rows.shape[1:]:
+            for new, old in (kept | ({-1: -1} if background and kept else {})).items():
+                rows[new] = source_rows[old]
+            match.found[key] = target
+            changed.append(key)
+    if len(kept) < len(classes) and changed:
+        logger.info(
+            "%d of the %d classes keep their weights; the others start fresh in %s",
+            *(len(kept), len(classes), _listed(changed)),
+        )

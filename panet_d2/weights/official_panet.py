@@ -9,7 +9,15 @@ from torch import Tensor
 
 from .timm import convert_resnet
 
-__all__ = ["OFFICIAL_SETTINGS", "convert_official", "is_official", "official_config", "rename"]
+__all__ = [
+    "OFFICIAL_SETTINGS",
+    "Rules",
+    "background_last",
+    "convert_official",
+    "is_official",
+    "official_config",
+    "rename",
+]
 
 # The authors' conventions for anchors and boxes, which a model trained here does not need.
 OFFICIAL_SETTINGS: dict[str, Any] = {
@@ -58,14 +66,10 @@ def is_official(state: dict[str, Any]) -> bool:
 
 
 def official_config(state: dict[str, Any]) -> str:
-    """The shipped config of the released model that has these keys."""
-    if "Mask_Outs.classify.weight" in state:
+    """The shipped config of the released model that has these converted keys."""
+    if f"{_MASK}.predictor.weight" in state:
         return "COCO/panet_R_50_2x"
-    return (
-        "COCO/panet_box_2fc_R_50_1x"
-        if "Box_Head.fc2.0.weight" in state
-        else "COCO/panet_box_R_50_1x"
-    )
+    return f"COCO/panet_box{'_2fc' * (f'{_BOX}.fc2.weight' in state)}_R_50_1x"
 
 
 def rename(layer: str, rules: Rules) -> str | None:

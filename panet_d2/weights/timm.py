@@ -1,4 +1,4 @@
-"""ImageNet ResNets from the Hugging Face hub, named ``hf://timm/resnet50.tv_in1k``."""
+"""ImageNet backbones from the Hugging Face hub, named ``hf://timm/resnet50.tv_in1k``."""
 
 import re
 from pathlib import Path
@@ -8,9 +8,10 @@ import torch
 from detectron2.utils.file_io import PathHandler, PathManager
 from torch import Tensor
 
+from ..compat import optional_import
 from ..files import atomic_write, read_json
 
-__all__ = ["HUB_PREFIX", "convert_resnet", "hub_settings", "is_torchvision_resnet"]
+__all__ = ["HUB_PREFIX", "convert_resnet", "hub_settings", "is_torchvision_resnet", "resnet_key"]
 
 HUB_PREFIX = "hf://"
 _RESNET_KEY = re.compile(
@@ -20,23 +21,42 @@ _RESNET_KEY = re.compile(
 
 
 def is_torchvision_resnet(state: dict[str, Any]) -> bool:
-    return "conv1.weight" in state and "layer1.0.conv1.weight" in state
+    return "layer1.0.conv1.weight" in state and all(resnet_key(k) or k[:3] == "fc." for k in state)
+
+
+def resnet_key(key: str) -> str | None:
+    """detectron2's name for a key of torchvision's or timm's plain ResNet."""
+    if not (match := _RESNET_KEY.fullmatch(key)):
+        return None
+    block = f"res{int(match['stage']) + 1}.{match['block']}" if match["stage"] else "stem"
+    layer = "shortcut" if match["shortcut"] else f"conv{match['conv'] or match['norm']}"
+    norm = ".norm" if match["norm"] or match["shortcut"] == "1" else ""
+    return f"{block}.{layer}{norm}.{match['name']}"
 
 
 def convert_resnet(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """torchvision's or timm's ResNet keys to detectron2's. Only the classifier is dropped."""
+    """Only the classifier is dropped."""
     converted = {}
     for key, tensor in state.items():
-        if key.startswith("fc.") or key.endswith("num_batches_tracked"):
-            continue
-        match = _RESNET_KEY.fullmatch(key)
-        if not match:
-            raise ValueError(f"These weights are not a plain ResNet or ResNeXt: they have {key}")
-        block = f"res{int(match['stage']) + 1}.{match['block']}" if match["stage"] else "stem"
-        layer = "shortcut" if match["shortcut"] else f"conv{match['conv'] or match['norm']}"
-        norm = ".norm" if match["norm"] or match["shortcut"] == "1" else ""
-        converted[f"{block}.{layer}{norm}.{match['name']}"] = tensor
+        if not (key.startswith("fc.") or key.endswith("num_batches_tracked")):
+            if not (new := resnet_key(key)):
+                raise ValueError(
+                    f"These weights are not a plain ResNet or ResNeXt: they have {key}"
+                )
+            converted[new] = tensor
     return converted
+
+
+def _feature_weights(name: str, file: Path) -> dict[str, Tensor]:
+    """The weights as ``TimmBackbone`` holds them. timm itself knows what to rename and drop."""
+    card = read_json(_download(name, "config.json"))
+    model = optional_import("timm", "timm").create_model(
+        card["architecture"],
+        features_only=True,
+        pretrained=True,
+        pretrained_cfg_overlay={"file": str(file), "num_classes": card["num_classes"]},
+    )
+    return {f"bottom_up.model.{key}": tensor for key, tensor in model.state_dict().items()}
 
 
 def _download(name: str, file: str) -> Path:
@@ -83,7 +103,11 @@ class _HubHandler(PathHandler):
         with FileLock(folder / "lock"):
             if not converted.exists():
                 state = load_file(source)
-                state = convert_resnet(state) if is_torchvision_resnet(state) else state
+                state = (
+                    convert_resnet(state)
+                    if is_torchvision_resnet(state)
+                    else _feature_weights(path, source)
+                )
                 with atomic_write(converted) as file:
                     torch.save(
                         {"model": state, "__author__": "timm", "matching_heuristics": True}, file

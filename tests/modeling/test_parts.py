@@ -8,8 +8,9 @@ from detectron2.structures import Boxes
 from helpers import DEVICE, assert_trains, batch, take_step, tiny_config
 
 from panet_d2 import add_adaptive_pooling
-from panet_d2.config import flatten, without_panet
+from panet_d2.config import flatten
 from panet_d2.engine import build
+from panet_d2.modeling.upgrade import without_panet
 
 OFF = {
     "MODEL.BACKBONE.NAME": "build_resnet_fpn_backbone",
@@ -82,7 +83,7 @@ def test_one_region_sends_gradient_to_every_level(branch):
 def test_on_one_level_gradients_equal_the_stock_heads(settings):
     cfg = tiny_config(settings | {"MODEL.ROI_HEADS.IN_FEATURES": ["p3"], "MODEL.DEVICE": "cpu"})
     stock, ours = build_model(without_panet(cfg)), build_model(without_panet(cfg))
-    add_adaptive_pooling(ours.roi_heads)
+    add_adaptive_pooling(ours.roi_heads, ramp_steps=0)
     ours.load_state_dict(stock.state_dict())  # Stock keys fill the level's copy.
     assert take_step(ours, batch()) == pytest.approx(take_step(stock, batch()), rel=1e-4)
     gradients = [model.backbone.fpn_output3.weight.grad for model in (ours, stock)]

@@ -59,7 +59,9 @@ def check_against(model, expected):
 @pytest.mark.parametrize("name", ["mask_4conv1fc", "det_2fc"])
 def test_matches_the_authors_outputs_plain_and_fast(name):
     state = reference_weights(name)
-    model = build_model(load_config(official_config(state), pairs(OFFICIAL_SETTINGS))).eval()
+    model = build_model(
+        load_config(official_config(convert_official(state)), pairs(OFFICIAL_SETTINGS))
+    ).eval()
     model.load_state_dict(convert_official(state))
     expected = np.load(ROOT / f"tests/reference/{name}.npz")
     check_against(model, expected)

@@ -12,7 +12,8 @@ from helpers import pairs, tiny_config
 from panet_d2 import Predictor, load_config
 from panet_d2.config import apply_overrides
 from panet_d2.weights.checkpoint import read_checkpoint
-from panet_d2.weights.load import input_settings, load_for_training
+from panet_d2.weights.load import load_for_training
+from panet_d2.weights.settings import input_settings
 
 
 def assert_equals_torchvision(cfg, resnet, load):

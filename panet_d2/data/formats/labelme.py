@@ -10,7 +10,7 @@ import pycocotools.mask as mask_util
 from PIL import Image
 
 from ...files import read_json
-from ...layers.rle import to_rle
+from ...layers.rle import from_bitmap, to_rle
 from ..builder import DatasetBuilder
 from ..dataset import Dataset, Record
 from ..images import is_image
@@ -84,7 +84,7 @@ def _outline(shape: dict, record: Record) -> Any:
         except OSError as error:
             raise ValueError("its mask is not an image") from error
         canvas.paste(patch, (int(points[0, 0]), int(points[0, 1])))
-        return mask_util.encode(np.asfortranarray(np.asarray(canvas) > 0, np.uint8))
+        return from_bitmap(np.asarray(canvas) > 0)
     elif kind not in ("polygon", "rotation", "oriented_rectangle"):
         raise ValueError(f"unknown shape_type {kind!r}")
     return points.ravel().tolist()

@@ -3,19 +3,22 @@
 from typing import Any
 
 import fvcore.nn.weight_init as weight_init
+import torch
 from detectron2.config import CfgNode
 from detectron2.layers import Conv2d, ShapeSpec, get_norm
-from detectron2.modeling import BACKBONE_REGISTRY, FPN, build_resnet_backbone
+from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from torch import Tensor, nn
 
-__all__ = ["PAFPN", "BottomUpPath", "build_resnet_pafpn_backbone"]
+from ...layers.ramp import DEFAULT_STEPS, Ramp, ramp_steps
+
+__all__ = ["PAFPN", "BottomUpPath", "build_fpn", "build_pafpn_backbone"]
 
 
 class BottomUpPath(nn.Module):
     """N(0) = P(0), then N(i+1) = smooth(P(i+1) + down(N(i))), from fine to coarse."""
 
-    def __init__(self, levels: int, channels: int, norm: Any = "", relu: bool = True) -> None:
+    def __init__(self, levels: int, channels: int, norm: Any, relu: bool, ramp_steps: int) -> None:
         super().__init__()
 
         def conv(stride: int) -> Conv2d:
@@ -34,43 +37,103 @@ class BottomUpPath(nn.Module):
 
         self.down = nn.ModuleList(conv(2) for _ in range(levels - 1))
         self.smooth = nn.ModuleList(conv(1) for _ in range(levels - 1))
+        self.ramp = Ramp(ramp_steps)
 
     def forward(self, pyramid: list[Tensor]) -> list[Tensor]:
-        path = [pyramid[0]]
+        path, share = [pyramid[0]], self.ramp()
         for level, down, smooth in zip(pyramid[1:], self.down, self.smooth, strict=True):
-            path.append(smooth(level + down(path[-1])))
+            merged = smooth(level + down(path[-1]))
+            path.append(merged if share == 1 else torch.lerp(level, merged.to(level.dtype), share))
         return path
 
 
 class PAFPN(FPN):
     """Takes FPN's arguments and keeps its keys and output names: ``p3`` holds the paper's N3."""
 
-    def __init__(self, *, out_channels: int, norm: Any = "", relu: bool = True, **kwargs: Any):
-        super().__init__(out_channels=out_channels, norm=norm, **kwargs)
-        self.pan_path = BottomUpPath(len(self.in_features), out_channels, norm, relu)
+    def __init__(
+        self, *, norm: Any = "", relu: bool = True, ramp_steps: int = DEFAULT_STEPS, **kwargs: Any
+    ) -> None:
+        super().__init__(norm=norm, **kwargs)
+        self._add_path(norm, relu, ramp_steps)
+
+    @classmethod
+    def from_fpn(
+        cls, fpn: Backbone, *, norm: Any, relu: bool = True, ramp_steps: int = DEFAULT_STEPS
+    ) -> "PAFPN":
+        """A PAFPN that takes over a built FPN's layers."""
+        if type(fpn) is not FPN:
+            raise ValueError(
+                f"The bottom-up path needs detectron2's FPN, and the neck is {type(fpn).__name__}"
+            )
+        neck = cls.__new__(cls)
+        neck.__setstate__({**vars(fpn), "_modules": dict(fpn._modules)})
+        neck._add_path(norm, relu, ramp_steps)
+        return neck
+
+    def _add_path(self, norm: Any, relu: bool, ramp_steps: int) -> None:
+        if len(self.in_features) < 2:
+            raise ValueError(
+                "The bottom-up path needs at least two levels in MODEL.FPN.IN_FEATURES"
+            )
+        channels = self.output_convs[0].out_channels
+        self.pan_path = BottomUpPath(len(self.in_features), channels, norm, relu, ramp_steps)
+        first = self._out_features[0].replace("p", "fpn_output")
+        self.pan_path.ramp.begin_on_stock_weights(self, f"{first}.weight", "pan_path.down.0.weight")
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         """(N, 3, H, W) to a map of (N, C, H / stride, W / stride) for each level."""
         features = super().forward(x)
-        names, extra = (
-            list(features)[: len(self.in_features)],
-            list(features)[len(self.in_features) :],
-        )
+        names = self._out_features[: len(self.in_features)]
         features.update(zip(names, self.pan_path([features[n] for n in names]), strict=True))
         if self.top_block is not None and self.top_block.in_feature in names:
             top = self.top_block(features[self.top_block.in_feature])
-            features.update(zip(extra, top, strict=True))
+            features.update(zip(self._out_features[len(names) :], top, strict=True))
         return features
+
+
+def build_fpn(cfg: CfgNode, bottom_up: Backbone) -> FPN:
+    """The stock FPN on any number of levels, with one more on top for the RPN."""
+    shapes, names = bottom_up.output_shape(), cfg.MODEL.FPN.IN_FEATURES
+    if not names or not set(names) <= set(shapes):
+        raise ValueError(f"MODEL.FPN.IN_FEATURES is {names}; choose from {list(shapes)}")
+    top_block = LastLevelMaxPool()
+    top_block.in_feature = f"p{shapes[names[-1]].stride.bit_length() - 1}"
+    return FPN(
+        bottom_up=bottom_up,
+        in_features=names,
+        out_channels=cfg.MODEL.FPN.OUT_CHANNELS,
+        norm=cfg.MODEL.FPN.NORM,
+        top_block=top_block,
+        fuse_type=cfg.MODEL.FPN.FUSE_TYPE,
+    )
+
+
+def _on_top_of(name: str, cfg: CfgNode, input_shape: ShapeSpec) -> PAFPN:
+    base = BACKBONE_REGISTRY.get(name)(cfg, input_shape)
+    return PAFPN.from_fpn(
+        base if isinstance(base, FPN) else build_fpn(cfg, base),
+        norm=cfg.MODEL.FPN.NORM,
+        relu=cfg.MODEL.PANET.BOTTOM_UP.RELU,
+        ramp_steps=ramp_steps(cfg.MODEL.PANET.RAMP_STEPS, cfg.SOLVER.MAX_ITER),
+    )
+
+
+@BACKBONE_REGISTRY.register()
+def build_pafpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> PAFPN:
+    """On the registered backbone ``MODEL.PANET.BOTTOM_UP.BASE``, with or without its own FPN."""
+    return _on_top_of(cfg.MODEL.PANET.BOTTOM_UP.BASE, cfg, input_shape)
 
 
 @BACKBONE_REGISTRY.register()
 def build_resnet_pafpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> PAFPN:
-    return PAFPN(
-        bottom_up=build_resnet_backbone(cfg, input_shape),
-        in_features=cfg.MODEL.FPN.IN_FEATURES,
-        out_channels=cfg.MODEL.FPN.OUT_CHANNELS,
-        norm=cfg.MODEL.FPN.NORM,
-        top_block=LastLevelMaxPool(),
-        fuse_type=cfg.MODEL.FPN.FUSE_TYPE,
-        relu=cfg.MODEL.PANET.BOTTOM_UP.RELU,
-    )
+    return _on_top_of("build_resnet_backbone", cfg, input_shape)
+
+
+@BACKBONE_REGISTRY.register()
+def build_retinanet_resnet_pafpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> PAFPN:
+    return _on_top_of("build_retinanet_resnet_fpn_backbone", cfg, input_shape)
+
+
+@BACKBONE_REGISTRY.register()
+def build_timm_pafpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> PAFPN:
+    return _on_top_of("build_timm_fpn_backbone", cfg, input_shape)

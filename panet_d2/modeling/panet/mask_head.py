@@ -11,6 +11,8 @@ from detectron2.modeling import ROI_MASK_HEAD_REGISTRY
 from detectron2.modeling.roi_heads.mask_head import MaskRCNNConvUpsampleHead
 from torch import Tensor, nn
 
+from ...layers.ramp import DEFAULT_STEPS, Ramp, ramp_steps
+
 __all__ = ["FullyConnectedBranch", "PANetMaskHead"]
 
 _MERGES: dict[str, Any] = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum}
@@ -55,6 +57,7 @@ class PANetMaskHead(MaskRCNNConvUpsampleHead):
         branch_dims: the widths of the branch's convs.
         merge: "sum", "prod" or "max".
         branch_relu: whether a ReLU follows the branch's fc layer.
+        ramp_steps: how long the branch takes to come in, after weights without it are loaded.
     """
 
     @configurable
@@ -68,6 +71,7 @@ class PANetMaskHead(MaskRCNNConvUpsampleHead):
         branch_dims: Sequence[int] = (256, 128),
         merge: str = "sum",
         branch_relu: bool = True,
+        ramp_steps: int = DEFAULT_STEPS,
         **kwargs: Any,
     ) -> None:
         super().__init__(input_shape, conv_dims=conv_dims, conv_norm=conv_norm, **kwargs)
@@ -87,6 +91,9 @@ class PANetMaskHead(MaskRCNNConvUpsampleHead):
             shape, conv_dims=branch_dims, norm=conv_norm, relu=branch_relu
         )
 
+        self.ramp = Ramp(ramp_steps)
+        self.ramp.begin_on_stock_weights(self, "deconv.weight", "fc_branch.branch_fc.weight")
+
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
         branch = cfg.MODEL.PANET.MASK_FC
@@ -96,6 +103,7 @@ class PANetMaskHead(MaskRCNNConvUpsampleHead):
             "branch_dims": branch.CONV_DIMS,
             "merge": branch.MERGE,
             "branch_relu": branch.RELU,
+            "ramp_steps": ramp_steps(cfg.MODEL.PANET.RAMP_STEPS, cfg.SOLVER.MAX_ITER),
         }
 
     def layers(self, x: Tensor) -> Tensor:
@@ -112,4 +120,5 @@ class PANetMaskHead(MaskRCNNConvUpsampleHead):
         return x, branch
 
     def merge_branch(self, logits: Tensor, branch: Tensor) -> Tensor:
-        return _MERGES[self.merge](logits, branch)
+        merged, share = _MERGES[self.merge](logits, branch), self.ramp()
+        return merged if share == 1 else torch.lerp(logits.to(merged.dtype), merged, share)

@@ -8,15 +8,19 @@ import fvcore.nn.weight_init as weight_init
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import ROI_HEADS_REGISTRY, StandardROIHeads
+from detectron2.modeling.roi_heads.box_head import FastRCNNConvFCHead
 from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
-from torch import nn
+from detectron2.modeling.roi_heads.mask_head import MaskRCNNConvUpsampleHead
+from torch import Tensor, nn
 
 from ...layers.level_fusion import LevelFusion
 from ...layers.pooler import MultiLevelROIPooler
+from ...layers.ramp import DEFAULT_STEPS, ramp_steps
 
 __all__ = ["BRANCHES", "PANetCascadeROIHeads", "PANetROIHeads", "add_adaptive_pooling"]
 
 BRANCHES = ("box", "mask", "keypoint")
+_TAKE_ANY_LAYOUT = (FastRCNNConvFCHead, MaskRCNNConvUpsampleHead, nn.ModuleList)
 
 
 def add_adaptive_pooling(
@@ -28,6 +32,7 @@ def add_adaptive_pooling(
     shared: bool = False,
     inclusive_boxes: bool = False,
     reinitialize: bool = False,
+    ramp_steps: int = DEFAULT_STEPS,
 ) -> None:
     """Make built ROI heads pool from every level. Call it before building an optimizer or DDP.
 
@@ -38,6 +43,7 @@ def add_adaptive_pooling(
         shared: one first layer for all levels, instead of one for each.
         inclusive_boxes: pool boxes one pixel short, as the authors' weights expect.
         reinitialize: draw new weights for each level's layer, instead of copying the head's.
+        ramp_steps: how long the other levels take to come in, after stock weights are loaded.
     """
     if isinstance(branches, str) or not set(branches) <= set(BRANCHES):
         raise ValueError(f"MODEL.PANET.POOLING.BRANCHES is {branches!r}; list some of {BRANCHES}")
@@ -55,6 +61,7 @@ def add_adaptive_pooling(
             fusion=None if fuse_after_first_layer else fusion,
             stack_in_training=cascade,
             inclusive_boxes=inclusive_boxes,
+            ramp_steps=ramp_steps,
         )
         swaps.append((roi_heads, f"{branch}_pooler", all_levels.train(pooler.training)))
         if fuse_after_first_layer:
@@ -64,6 +71,24 @@ def add_adaptive_pooling(
     # Only now, so that a refusal leaves the heads as they were.
     for parent, name, module in swaps:
         setattr(parent, name, module)
+    names = {module: name for name, module in roi_heads.named_modules()}
+    for _, _, module in swaps:
+        if isinstance(module, MultiLevelROIPooler):
+            all_levels = module
+        elif isinstance(module, LevelFusion):
+            keys = f"{names[module]}.weight", f"{names[module]}.0.weight"
+            all_levels.ramp.begin_on_stock_weights(roi_heads, *keys)
+            if fusion == "sum":
+                module.register_forward_hook(all_levels.rescale_sum)
+        # Pooled grids are channels-last, and other heads, the keypoint one too, call ``view``.
+        fuses = isinstance(module, LevelFusion) or getattr(module, "fusion", None)
+        head = getattr(roi_heads, names[all_levels].replace("_pooler", "_head"))
+        if fuses and not isinstance(head, _TAKE_ANY_LAYOUT):
+            module.register_forward_hook(_as_contiguous)
+
+
+def _as_contiguous(_: nn.Module, __: tuple, output: Tensor) -> Tensor:
+    return output.contiguous()
 
 
 def _fuse_first_layer(
@@ -99,6 +124,7 @@ class _AdaptivePooling(StandardROIHeads):
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
         pooling = {key.lower(): value for key, value in cfg.MODEL.PANET.POOLING.items()}
+        pooling["ramp_steps"] = ramp_steps(cfg.MODEL.PANET.RAMP_STEPS, cfg.SOLVER.MAX_ITER)
         return {**super().from_config(cfg, input_shape), "pooling": pooling}
 
 

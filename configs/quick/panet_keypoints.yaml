@@ -1,0 +1,6 @@
+_BASE_: "panet_box.yaml"
+MODEL:
+  KEYPOINT_ON: True
+  ROI_KEYPOINT_HEAD:
+    CONV_DIMS: (128, 128, 128, 128)
+    POOLER_SAMPLING_RATIO: 2

@@ -1,0 +1,27 @@
+"""``panet convert``."""
+
+import logging
+from argparse import Namespace
+from pathlib import Path
+
+from ..config import load_config, parse_overrides
+from ..engine.build import load_model
+from ..weights.checkpoint import write_checkpoint
+
+__all__ = ["run"]
+
+logger = logging.getLogger(__name__)
+
+
+def run(args: Namespace) -> None:
+    output = Path(args.output)
+    if output.suffix != ".pth" or output.exists():
+        raise ValueError(f"--output must be a new file that ends in .pth, and {output} is not")
+    # Loading into the model is what shows that every key has its place.
+    cfg = load_config(args.config) if args.config else None
+    model, card = load_model(args.checkpoint, parse_overrides(args.settings), cfg=cfg)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_checkpoint(output, model.state_dict(), card)
+    logger.info(
+        "Wrote %s: %s with %d classes", output, card.cfg.MODEL.BACKBONE.NAME, len(card.classes)
+    )
