@@ -29,6 +29,10 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(takes_settings="settings" in shared)
         if "masks" in shared:
             command.add_argument("--masks", default="", metavar="DIR", help="folder of label maps")
+        if "tile" in shared:
+            command.add_argument(
+                "--tile", type=int, metavar="SIZE", help="work in tiles of this side"
+            )
         if "json" in shared:
             command.add_argument("--json", action="store_true", help="print JSON instead of text")
         if "config" in shared:
@@ -55,18 +59,49 @@ def _parser() -> argparse.ArgumentParser:
     add("--dist-url", default="auto", metavar="URL", help="tcp://HOST:PORT of machine 0")
 
     add = verb(
-        "eval", "Score a model or a results file.", "masks", "json", "config", "settings"
+        "eval", "Score a model or a results file.", "tile", "masks", "json", "config", "settings"
     ).add_argument
     add("model", nargs="?", metavar="MODEL", help=_MODEL)
     add("--data", required=True, metavar="VAL", help=_DATA)
     add("--tta", action="store_true", help="test-time augmentation: scales, flips and voting")
     add("--predictions", metavar="FILE", help="a COCO results file to score instead of a model")
 
-    add = verb("predict", "Find objects in images.", "config", "settings").add_argument
+    add = verb(
+        "predict", "Find objects in images and videos.", "tile", "config", "settings"
+    ).add_argument
     add("model", metavar="MODEL", help=_MODEL)
-    add("inputs", nargs="+", metavar="IMAGE_OR_FOLDER")
+    add("inputs", nargs="+", metavar="FILE_OR_FOLDER")
     add("--output", required=True, metavar="DIR")
-    add("--threshold", type=float, help="lowest score kept (default: 0.05, and 0.5 in overlays)")
+    add("--threshold", type=float, help="lowest score kept (default: 0.5, and 0.05 in results)")
+    add("--classes", nargs="+", metavar="NAME", help="keep only these")
+    outputs = ["overlays", "results", "dataset", "label-maps", "csv"]
+    add("--save", nargs="+", choices=outputs, default=outputs[:2], help="default: the first two")
+
+    add = verb(
+        "export", "Write a model that runs without detectron2.", "masks", "config", "settings"
+    ).add_argument
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--format", choices=["onnx", "torchscript"], help="default: by the name of --output")
+    add("--output", required=True, metavar="FILE")
+    add("--mask-grids", action="store_true", help="give small grids, not full-size masks")
+    add("--int8", action="store_true", help="quantise, unless that costs over 0.5 AP")
+    add("--data", help="labelled images for the check, and for calibrating --int8")
+    add("--val", help="where to measure what --int8 costs (default: --data)")
+
+    add = verb(
+        "compare", "Does PANet beat Mask R-CNN on this data?", "masks", "settings"
+    ).add_argument
+    add("models", nargs="*", metavar="MODEL_OR_RESULTS", help="to compare, the baseline first")
+    add("--data", metavar="TRAIN", help="train PANet and its matched Mask R-CNN on this instead")
+    add("--val", help=_DATA)
+    add("--config", help="what to train (default: chosen for you), or a bare checkpoint's config")
+    add("--output", required=True, metavar="DIR", help="run it again to continue after a stop")
+    add("--seeds", type=int, default=3, metavar="N")
+    add("--epochs", type=float, help="passes over the training data")
+    add("--ablate", action="store_true", help="also train the paper's steps between the two")
+    add("--fusions", action="store_true", help="also train the paper's fusion variants")
+    add("--jobs", type=int, default=1, metavar="N", help="runs to train at once")
+    add("--resamples", type=int, default=1000, metavar="N")
 
     add = verb("convert", "Import another tool's checkpoint.", "config", "settings").add_argument
     add(

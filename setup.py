@@ -11,5 +11,5 @@ setup(
     packages=[*find_packages(include=["panet_d2*"]), *configs],
     py_modules=["panet_cli"],
     package_dir={"panet_d2.configs": "configs"},
-    package_data={name: ["*.yaml", "*.py"] for name in configs},
+    package_data={"panet_d2.report": ["*.html"]} | {name: ["*.yaml", "*.py"] for name in configs},
 )

@@ -55,6 +55,8 @@ _KEYS: dict[str, Any] = {
     "SOLVER.EMA_DECAY": 0.0,
     "SOLVER.CHECKPOINTS_KEPT": 2,
     "SOLVER.PATIENCE": 0,
+    "TEST.TILE.SIZE": 0,
+    "TEST.TILE.OVERLAP": 0.25,
     "SPEED.ACCELERATE": True,
     "SPEED.PRECISION": "auto",
     "SPEED.COMPILE": False,

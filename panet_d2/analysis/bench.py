@@ -1,5 +1,7 @@
 """Side-by-side timing. Each model has a process of its own, and they take turns."""
 
+import functools
+import itertools
 import logging
 import multiprocessing
 import platform
@@ -23,7 +25,9 @@ from ..progress import progress_bar
 from .contenders import make_contender
 from .workload import Case
 
-__all__ = ["benchmark", "describe_machine", "peak_resident_bytes"]
+__all__ = ["benchmark", "describe_machine", "peak_resident_bytes", "time_in_turns"]
+
+Runner = Callable[[list[Record]], dict[str, float]]  # runs a batch; returns seconds by stage
 
 _OUTSIDE_THE_NETWORK = ("read", "paste")
 # OpenMP threads spin for 0.2 s after their work, and would slow whichever model is next.
@@ -54,20 +58,54 @@ def peak_resident_bytes() -> int:
     )
 
 
-def _start(name: str, cfg: CfgNode, weights: str, case: Case) -> None:
+def _start(make: Callable[[], Runner]) -> None:
     warnings.simplefilter("ignore")
     logging.disable()
     _worker["before"] = psutil.Process().memory_info().rss
-    _worker["run"] = make_contender(name, cfg, weights, case)
+    _worker["run"] = make()
 
 
-def _run(records: list[Record]) -> tuple[dict[str, float], int]:
-    """The stages' seconds, and the peak memory so far, weights included."""
+def _run(records: list[Record], cuda: bool) -> tuple[dict[str, float], int]:
     seconds = _worker["run"](records)
     seconds.pop("ignored", None)
-    if _worker["run"].device.startswith("cuda"):
-        return seconds, torch.cuda.max_memory_allocated()
-    return seconds, peak_resident_bytes() - _worker["before"]
+    return seconds, torch.cuda.max_memory_allocated() if cuda else peak_resident_bytes() - _worker[
+        "before"
+    ]
+
+
+def time_in_turns(
+    makers: dict[str, Callable[[], Runner]],
+    batches: list[list[Record]],
+    *,
+    cuda: bool,
+    done: Callable[[], Any] = bool,
+) -> dict[str, tuple[dict[str, float], int]]:
+    """For each runner: the mean seconds of each stage, and the peak bytes, weights included."""
+    context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+    context.set_forkserver_preload([__name__])
+    timings: dict[str, list] = {name: [] for name in makers}
+    with ExitStack() as stack:
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in makers}
+        jobs: list[Any] = [pool.submit(_start, makers[name]) for name, pool in pools.items()]
+        # cuDNN plans each new shape at length, which a real job does only once.
+        for batch in batches if cuda else []:
+            jobs += [pool.submit(_run, batch, cuda) for pool in pools.values()]
+        for job in jobs:
+            job.result()
+        for number, batch in enumerate([batches[0], *batches]):
+            for name, pool in pools.items():
+                time.sleep(0 if cuda else _COOL_DOWN)
+                timing = pool.submit(_run, batch, cuda).result()
+                if number:
+                    timings[name].append(timing)
+                    done()
+    return {
+        name: (
+            {stage: float(np.mean([t[stage] for t, _ in runs])) for stage in runs[0][0]},
+            runs[-1][1],
+        )
+        for name, runs in timings.items()
+    }
 
 
 def benchmark(
@@ -80,71 +118,33 @@ def benchmark(
     runs: int,
 ) -> list[dict[str, Any]]:
     """A record for each case and model: mean seconds a batch, by stage, and peak memory."""
-    results = []
+    results, cuda = [], cfg.MODEL.DEVICE.startswith("cuda")
     with progress_bar(None, "timing", unit="batch", total=len(cases) * len(names) * runs) as bar:
         for case in cases:
-            batches = [
-                [records[(run * case.batch + i) % len(records)] for i in range(case.batch)]
-                for run in range(runs)
-            ]
+            images = itertools.cycle(records)
+            batches = [list(itertools.islice(images, case.batch)) for _ in range(runs)]
+            makers = {
+                name: functools.partial(make_contender, name, cfg, weights, case) for name in names
+            }
             try:
-                results += _time_case(cfg, weights, names, case, batches, bar.update)
+                timed = time_in_turns(dict(makers), batches, cuda=cuda, done=bar.update)
             except (BrokenProcessPool, torch.OutOfMemoryError) as error:
                 raise MemoryError(
                     f"{case} ran out of memory; choose fewer --models or smaller --batches"
                 ) from error
-    return results
-
-
-def _time_case(
-    cfg: CfgNode,
-    weights: str,
-    names: Sequence[str],
-    case: Case,
-    batches: list[list[Record]],
-    done: Callable[[], Any],
-) -> list[dict[str, Any]]:
-    context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-    context.set_forkserver_preload([__name__])
-    cuda = cfg.MODEL.DEVICE.startswith("cuda")
-    with ExitStack() as stack:
-        pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in names}
-        jobs: list[Any] = [
-            pool.submit(_start, name, cfg, weights, case) for name, pool in pools.items()
-        ]
-        # cuDNN plans each new shape at length, which a real job does only once.
-        jobs += [
-            pool.submit(_run, batch)
-            for batch in (batches if cuda else [])
-            for pool in pools.values()
-        ]
-        for job in jobs:
-            job.result()
-        timings: dict[str, list] = {name: [] for name in names}
-        for number, batch in enumerate([batches[0], *batches]):
-            for name, pool in pools.items():
-                time.sleep(0 if cuda else _COOL_DOWN)
-                timing = pool.submit(_run, batch).result()
-                if number:
-                    timings[name].append(timing)
-                    done()
-    results = []
-    for name, timed in timings.items():
-        stages = {
-            stage: float(np.mean([seconds[stage] for seconds, _ in timed])) for stage in timed[0][0]
-        }
-        results.append(
-            {
-                "model": name,
-                "mode": "training" if case.training else "inference",
-                "size": list(case.size),
-                "batch": case.batch,
-                "seconds": sum(stages.values()),
-                "network_seconds": sum(
-                    v for k, v in stages.items() if k not in _OUTSIDE_THE_NETWORK
-                ),
-                "stages": stages,
-                "peak_memory_mb": timed[-1][1] / 1e6,
-            }
-        )
+            results += [
+                {
+                    "model": name,
+                    "mode": "training" if case.training else "inference",
+                    "size": list(case.size),
+                    "batch": case.batch,
+                    "seconds": sum(stages.values()),
+                    "network_seconds": sum(
+                        v for k, v in stages.items() if k not in _OUTSIDE_THE_NETWORK
+                    ),
+                    "stages": stages,
+                    "peak_memory_mb": peak / 1e6,
+                }
+                for name, (stages, peak) in timed.items()
+            ]
     return results

@@ -25,13 +25,14 @@ from ..data.dataset import Record
 from ..data.images import read_image
 from ..data.mapper import RecordMapper
 from ..engine.build import autocast, build_model
-from ..engine.detections import detect, model_input
+from ..engine.detections import detect, find_instances, model_input, to_detections
+from ..engine.onnx_model import OnnxModel, is_onnx
 from ..engine.step import TrainingStep, build_optimizer
 from ..layers.rle import to_rle
 from ..modeling.upgrade import without_panet
 from ..weights.checkpoint import read_checkpoint
 from ..weights.load import load_exactly
-from .workload import DETECTIONS, PROPOSALS, Case, Stopwatch, fixed_boxes
+from .workload import Case, Stopwatch, fixed_boxes
 
 __all__ = ["CONTENDERS", "make_contender"]
 
@@ -52,6 +53,10 @@ def make_contender(
 ) -> Callable[[list[Record]], dict[str, float]]:
     """A function that runs one batch and returns the seconds of each stage."""
     torch.manual_seed(0)
+    if is_onnx(weights):
+        if name == "ours":
+            return _Exported(weights, case)
+        weights = ""
     if name == "torchvision":
         return _Torchvision(cfg.MODEL.DEVICE, case)
     if name in ("detectron2", "tuned"):
@@ -129,8 +134,8 @@ class _Detectron2(_Contender):
         cfg.INPUT.LARGE_SCALE_JITTER.ENABLED = False
         cfg.SOLVER.BASE_LR, cfg.SOLVER.ACCUMULATION_STEPS = _IDLE_RATE, 1
         self.cfg, self.fast = cfg, cfg.SPEED.ACCELERATE
-        self.model: Any = build_model(cfg).train(case.training)
-        model = self.model
+        model: Any = build_model(cfg).train(case.training)
+        self.model = model
         if weights:
             load_exactly(model, read_checkpoint(weights))
         else:
@@ -151,7 +156,7 @@ class _Detectron2(_Contender):
         sizes = inputs[0].image_sizes
         proposals = [
             Instances(size, proposal_boxes=Boxes(boxes), objectness_logits=boxes[:, 0] * 0)
-            for size, boxes in zip(sizes, self.boxes(sizes, PROPOSALS), strict=True)
+            for size, boxes in zip(sizes, self.boxes(sizes, self.case.proposals), strict=True)
         ]
         return proposals, output[1]
 
@@ -159,13 +164,14 @@ class _Detectron2(_Contender):
         self.clock.lap("box")
         sizes = [instances.image_size for instances in found]
         classes = (
-            torch.arange(DETECTIONS, device=self.device) % self.cfg.MODEL.ROI_HEADS.NUM_CLASSES
+            torch.arange(self.case.detections, device=self.device)
+            % self.cfg.MODEL.ROI_HEADS.NUM_CLASSES
         )
         fixed = [
             Instances(
                 size, pred_boxes=Boxes(boxes), scores=boxes[:, 0] * 0 + 1, pred_classes=classes
             )
-            for size, boxes in zip(sizes, self.boxes(sizes, DETECTIONS), strict=True)
+            for size, boxes in zip(sizes, self.boxes(sizes, self.case.detections), strict=True)
         ]
         results = self._mask_stage(features, fixed)
         for instances in results:  # Random weights give noise, which no real mask looks like.
@@ -200,6 +206,21 @@ class _Detectron2(_Contender):
                 instances_to_coco_json(output["instances"].to("cpu"), 0)
 
 
+class _Exported(_Contender):
+    def __init__(self, path: str, case: Case) -> None:
+        super().__init__("cpu", case)
+        self.model = OnnxModel(path)
+
+    def infer(self) -> None:
+        cfg = self.model.card.cfg
+        inputs = [model_input(cfg, read_image(record["file_name"])) for record in self.records]
+        self.clock.lap("read")
+        found = find_instances(self.model, cfg, inputs)
+        self.clock.lap("whole graph")
+        for instances in found:
+            to_detections(instances)
+
+
 def _disc_like(grids: Tensor) -> Tensor:
     steps = torch.linspace(-1, 1, grids.shape[-1], device=grids.device)
     return (10 * (1 - steps**2 - steps[:, None] ** 2)).sigmoid().expand(grids.shape).contiguous()
@@ -219,7 +240,10 @@ class _Torchvision(_Contender):
         self.lap_after(model.rpn, "rpn")
         self.lap_after(model.roi_heads, "heads" if case.training else "mask")
         model.rpn.register_forward_hook(
-            lambda _, inputs, output: (self.boxes(inputs[0].image_sizes, PROPOSALS), output[1])
+            lambda _, inputs, output: (
+                self.boxes(inputs[0].image_sizes, self.case.proposals),
+                output[1],
+            )
         )
         model.roi_heads.mask_predictor.register_forward_hook(
             lambda _, __, logits: (
@@ -232,8 +256,8 @@ class _Torchvision(_Contender):
     def _fix_detections(self, *arguments: Any) -> tuple[list[Tensor], ...]:
         self._select(*arguments)
         self.clock.lap("box")
-        boxes = self.boxes(arguments[-1], DETECTIONS)
-        ones = [torch.ones(DETECTIONS, device=self.device)] * len(boxes)
+        boxes = self.boxes(arguments[-1], self.case.detections)
+        ones = [torch.ones(self.case.detections, device=self.device)] * len(boxes)
         return boxes, ones, [scores.long() for scores in ones]
 
     def _images(self) -> list[Tensor]:

@@ -10,9 +10,7 @@ from torch import Tensor
 
 from ..data.dataset import Record
 
-__all__ = ["DETECTIONS", "PROPOSALS", "Case", "Stopwatch", "fixed_boxes"]
-
-PROPOSALS, DETECTIONS = 1000, 100
+__all__ = ["Case", "Stopwatch", "fixed_boxes"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +18,8 @@ class Case:
     training: bool
     size: tuple[int, int]  # the short side, and the limit on the long one
     batch: int
+    proposals: int = 1000
+    detections: int = 100
 
 
 def fixed_boxes(record: Record, size: tuple[int, int], count: int) -> Tensor:

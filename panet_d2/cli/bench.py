@@ -10,10 +10,14 @@ from tabulate import tabulate
 
 from ..analysis.bench import benchmark, describe_machine
 from ..analysis.contenders import CONTENDERS
-from ..analysis.workload import DETECTIONS, PROPOSALS, Case
+from ..analysis.workload import Case
 from ..config import apply_overrides, load_config, parse_overrides
+from ..data.dataset import Record
+from ..data.mapper import read_record_image
 from ..data.splits import read_checked
 from ..data.synthetic import generate_shapes
+from ..engine.detections import detect, model_input
+from ..engine.onnx_model import OnnxModel, is_onnx
 from ..engine.run_folder import to_json
 from ..weights.checkpoint import read_checkpoint
 from ..weights.settings import describe
@@ -36,10 +40,11 @@ def run(args: Namespace) -> None:
         and Path(args.model).suffix not in (".yaml", ".yml")
     ):
         weights = args.model
-    card = describe(read_checkpoint(weights)) if weights and not args.config else None
-    if source == weights and not card:
+    exported = OnnxModel(weights) if is_onnx(weights) else None
+    card = describe(read_checkpoint(weights)) if weights and not (args.config or exported) else None
+    if source == weights and not (card or exported):
         raise ValueError(f"{weights} carries no config; give its --config")
-    cfg = card.cfg if card else load_config(source)
+    cfg = exported.source_cfg if exported else card.cfg if card else load_config(source)
     apply_overrides(cfg, parse_overrides(args.settings))
     names = args.models or list(CONTENDERS)
     if unknown := set(names) - set(CONTENDERS):
@@ -61,18 +66,32 @@ def run(args: Namespace) -> None:
         ]
         if not records:
             raise ValueError(f"{data} has no image whose objects have masks")
+        if exported:
+            cases = _as_exported(exported, records[: runs * max(args.batches)], args.batches)
+            cfg.MODEL.DEVICE = "cpu"
         results = benchmark(cfg, weights, records, names=names, cases=cases, runs=runs)
     report = {
         "model": source,
         "data": args.data or "generated shapes",
         "machine": describe_machine(cfg.MODEL.DEVICE),
-        "work": {"proposals": PROPOSALS, "detections": DETECTIONS, "runs": runs},
+        "work": {"proposals": cases[0].proposals, "detections": cases[0].detections, "runs": runs},
         "results": results,
     }
     if args.json:
         print(to_json(report))
     else:
         _print_report(report, names)
+
+
+def _as_exported(model: OnnxModel, records: list[Record], batches: list[int]) -> list[Case]:
+    """An ONNX file's work cannot be fixed, so the others get its size, proposals and detections."""
+    cfg, own = model.source_cfg, model.card.cfg
+    found = [len(detect(model, own, [model_input(own, read_record_image(r))])[0]) for r in records]
+    size, count = (
+        (cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST),
+        max(round(sum(found) / len(found)), 1),
+    )
+    return [Case(False, size, batch, cfg.MODEL.RPN.POST_NMS_TOPK_TEST, count) for batch in batches]
 
 
 def _print_report(report: dict, names: list[str]) -> None:
@@ -85,11 +104,14 @@ def _print_report(report: dict, names: list[str]) -> None:
         report["results"], lambda row: (row["mode"], row["size"], row["batch"])
     ):
         rows = list(group)
-        stages = list(rows[0]["stages"])
+        stages = list(dict.fromkeys(stage for row in rows[::-1] for stage in row["stages"]))
         table = [
             [
                 row["model"],
-                *(1000 * row["stages"][stage] for stage in stages),
+                *(
+                    1000 * row["stages"][stage] if stage in row["stages"] else None
+                    for stage in stages
+                ),
                 1000 * row["network_seconds"],
                 1000 * row["seconds"],
                 f"{row['seconds'] / rows[0]['seconds']:.2f}×",

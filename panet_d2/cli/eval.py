@@ -38,6 +38,7 @@ def run(args: Namespace) -> None:
         overrides = parse_overrides(args.settings) | (
             {"TEST.AUG.ENABLED": True} if args.tta else {}
         )
+        overrides |= {"TEST.TILE.SIZE": args.tile} if args.tile else {}
         cfg = load_config(args.config, overrides) if args.config else None
         scores = _score_model(args.model, dataset, cfg, overrides)
     if args.json:

@@ -2,32 +2,26 @@
 
 import functools
 import logging
-import os
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
-from ..config import default_config, load_config, parse_overrides
-from ..data.splits import read_splits
+from ..config import parse_overrides
 from ..engine import recipe
-from ..engine.build import settle
 from ..engine.distributed import launch
 from ..engine.run_folder import RunFolder
 from ..engine.trainer import PANetTrainer
 from ..report.curves import plot_curves
 from . import console
 
-__all__ = ["in_processes", "run", "train"]
+__all__ = ["data_overrides", "in_processes", "run", "train"]
 
 logger = logging.getLogger(__name__)
 _HOLDOUT = 0.15
-_VALIDATIONS = 5
 
 
 class _Curves(HookBase):
@@ -45,31 +39,38 @@ class _Curves(HookBase):
             plot_curves(metrics, self.trainer.folder.path / "curves.png")
 
 
-def run(args: Namespace) -> int:
-    overrides = {"OUTPUT_DIR": args.output, **parse_overrides(args.settings)}
+def data_overrides(args: Namespace, given: dict[str, Any]) -> dict[str, Any]:
+    """The settings that ``--data``, ``--val`` and ``--masks`` stand for."""
+    settings: dict[str, Any] = {}
     if args.data:
-        overrides |= {"DATASETS.TRAIN": (args.data,), "DATASETS.TEST": ()}
-        if not args.val:
-            overrides.setdefault("DATASETS.HOLDOUT", _HOLDOUT)
+        settings["DATASETS.TRAIN"] = (args.data,)
     if args.val:
-        overrides["DATASETS.TEST"] = (args.val,)
-    if args.masks:
-        overrides["DATASETS.MASKS"] = args.masks
+        settings["DATASETS.TEST"] = (args.val,)
+    elif args.data and "DATASETS.TEST" not in given:
+        settings |= {
+            "DATASETS.TEST": (),
+            "DATASETS.HOLDOUT": given.get("DATASETS.HOLDOUT", _HOLDOUT),
+        }
+    return settings | ({"DATASETS.MASKS": args.masks} if args.masks else {})
+
+
+def run(args: Namespace) -> int:
+    given = parse_overrides(args.settings)
+    overrides = given | data_overrides(args, given) | {"OUTPUT_DIR": args.output}
     if args.start:
         overrides["MODEL.WEIGHTS"] = args.start
     config, saved = args.config, Path(args.output, "config.yaml")
     if args.resume and not config and saved.is_file():
         config = saved
-        if not args.val:
-            overrides.pop("DATASETS.TEST", None)
-            overrides.pop("DATASETS.HOLDOUT", None)
+        for key in () if args.val else {"DATASETS.TEST", "DATASETS.HOLDOUT"} - set(given):
+            overrides.pop(key, None)
     work = functools.partial(train, config, overrides, resume=args.resume, epochs=args.epochs)
     return in_processes(work, args, config, overrides)
 
 
 def in_processes(work: Callable[[], Any], args: Namespace, config: Any, overrides: dict) -> int:
     """Run ``work`` on every process that the arguments ask for."""
-    cfg = load_config(config or recipe.base_config("cpu"), overrides)
+    cfg = recipe.starting_config(config, overrides)
     return launch(
         functools.partial(console.run, work),
         cuda=cfg.MODEL.DEVICE.startswith("cuda"),
@@ -80,59 +81,18 @@ def in_processes(work: Callable[[], Any], args: Namespace, config: Any, override
     )
 
 
-def _make_paths_absolute(cfg: CfgNode) -> None:
-    """So that the saved config works from any folder."""
-
-    def absolute(name: str) -> str:
-        return (
-            os.path.abspath(name) if name not in DatasetCatalog and os.path.exists(name) else name
-        )
-
-    data = cfg.DATASETS
-    data.TRAIN, data.TEST = tuple(map(absolute, data.TRAIN)), tuple(map(absolute, data.TEST))
-    data.MASKS, cfg.MODEL.WEIGHTS = absolute(data.MASKS), absolute(cfg.MODEL.WEIGHTS)
-
-
 def train(
     config: str | Path | None,
     overrides: dict[str, Any],
     *,
     resume: bool,
     epochs: float | None = None,
+    quiet: bool = False,
 ) -> None:
     """Train from a config, or with none, from a recipe chosen for the hardware and the data."""
-    device = overrides.get("MODEL.DEVICE", default_config().MODEL.DEVICE)
-    name = config or recipe.base_config(device)
-    cfg = load_config(name, overrides)
-    recipe_batch = load_config(
-        name, {k: v for k, v in overrides.items() if k[:1].islower()}
-    ).SOLVER.IMS_PER_BATCH
-    _make_paths_absolute(cfg)
-    if not resume:
-        RunFolder(cfg.OUTPUT_DIR).require_unused()
-    splits = read_splits(cfg)
-    held = sum(len(dataset.records) for dataset in splits.val.values())
-    counts = len(splits.train.records), len(splits.train.objects()), len(splits.train.classes), held
-    logger.info("Training on %d images, %d objects, %d classes; validating on %d images", *counts)
-    if not config:
-        logger.info("Model for this hardware (%s): %s", device, name)
-        shares = comm.get_world_size() * cfg.SOLVER.ACCUMULATION_STEPS
-        batch = {
-            "SOLVER.IMS_PER_BATCH": max(recipe_batch * comm.get_world_size() // shares, 1) * shares
-        }
-        settle(cfg, batch, "For these processes", overrides)
-    recipe.follow_batch(cfg, recipe_batch, overrides)
-    if not config:
-        inherited = (
-            recipe.inherit(cfg, splits.train, overrides) if "MODEL.WEIGHTS" in overrides else []
-        )
-        recipe.choose_recipe(cfg, splits.train, [*overrides, *inherited])
-    if epochs is not None:
-        recipe.set_epochs(cfg, epochs, splits.train, overrides)
-    if not config:
-        period = max(-(-cfg.SOLVER.MAX_ITER // _VALIDATIONS), 100)
-        settle(cfg, {"TEST.EVAL_PERIOD": period}, "Validation", overrides)
-
+    if not resume:  # Before the data is read, which can take a minute.
+        RunFolder(recipe.starting_config(config, overrides).OUTPUT_DIR).require_unused()
+    cfg, splits = recipe.prepare(config, overrides, epochs)
     trainer = PANetTrainer(cfg, splits, explicit=overrides)
     trainer.resume_or_load(resume)
     trainer.register_hooks([_Curves()])
@@ -141,7 +101,7 @@ def train(
     logging.getLogger("detectron2").info("Model:\n%s\nConfig:\n%s", trainer.model, trainer.cfg)
     logger.info("Settings are saved as %s, and the full log as log.txt", folder / "config.yaml")
     results = trainer.train()
-    if comm.is_main_process():
+    if comm.is_main_process() and not quiet:
         for title, scores in ({"": results} if "bbox" in results else results).items():
             print(title, end="\n" * bool(title))
             console.print_scores(scores)

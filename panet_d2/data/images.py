@@ -21,6 +21,7 @@ __all__ = [
 ]
 
 MAX_PIXELS = 2**30
+_BAND = 512
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".jpe", ".png", ".tif", ".tiff", ".bmp", ".webp"}
 _SUFFIXES |= {".ppm", ".pgm", ".jp2", ".avif", ".gif"}
 
@@ -86,8 +87,12 @@ def read_image(path: str | Path, *, apply_exif: bool = True) -> np.ndarray:
 def pil_to_bgr(image: Image.Image) -> np.ndarray:
     if image.mode.startswith(("I", "F")):
         return cv2.cvtColor(to_8_bit(np.asarray(image)), cv2.COLOR_GRAY2BGR)
-    rgb = image if image.mode == "RGB" else image.convert("RGB")
-    return cv2.cvtColor(np.asarray(rgb), cv2.COLOR_RGB2BGR)
+    # In bands, since Pillow's conversion to an array holds two more copies.
+    bgr = np.empty((image.height, image.width, 3), np.uint8)
+    for top in range(0, image.height, _BAND):
+        band = image.crop((0, top, image.width, min(top + _BAND, image.height))).convert("RGB")
+        cv2.cvtColor(np.asarray(band), cv2.COLOR_RGB2BGR, bgr[top : top + _BAND])
+    return bgr
 
 
 def to_8_bit(pixels: np.ndarray) -> np.ndarray:

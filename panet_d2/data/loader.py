@@ -15,7 +15,7 @@ from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
 from .dataset import Dataset, Record
-from .mapper import RecordMapper
+from .mapper import RecordMapper, resizes_later
 
 __all__ = ["evaluation_loader", "learnable_records", "training_loader"]
 
@@ -123,7 +123,7 @@ def evaluation_loader(cfg: CfgNode, dataset: Dataset, *, targets: bool = False) 
     """
     mapper = RecordMapper(cfg, is_train=False, metadata=dataset.metadata)
     mapper.is_train = targets
-    if cfg.TEST.AUG.ENABLED and not targets:  # That resizes from the full image.
+    if resizes_later(cfg) and not targets:
         mapper.augmentations = AugmentationList([])
     records: list[Any] = [{**record, "index": i} for i, record in enumerate(dataset.records)]
     mine = range(comm.get_rank(), len(records), comm.get_world_size())

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import cv2
 import numpy as np
 import pycocotools.mask as mask_util
 import torch
@@ -10,14 +11,21 @@ from detectron2.config import CfgNode, instantiate
 from detectron2.data import DatasetMapper
 from detectron2.data import detection_utils as utils
 from detectron2.data import transforms as T
-from detectron2.structures import Boxes, Instances, Keypoints, PolygonMasks
+from detectron2.structures import Boxes, Instances, Keypoints
 
+from ..layers.polygon_masks import BatchedPolygonMasks
 from ..layers.rectangle_masks import RectangleMasks
 from ..layers.rle import from_bitmap, rectangles, to_rle
 from ..lazy import lazy_of
 from .images import read_image
 
-__all__ = ["RecordMapper", "flipped_keypoint_order", "read_record_image", "to_model_format"]
+__all__ = [
+    "RecordMapper",
+    "flipped_keypoint_order",
+    "read_record_image",
+    "resizes_later",
+    "to_model_format",
+]
 
 # Transforms that take rectangles to rectangles.
 _UPRIGHT = (T.ResizeTransform, T.HFlipTransform, T.VFlipTransform, T.CropTransform, T.PadTransform)
@@ -34,12 +42,17 @@ def read_record_image(record: Any) -> np.ndarray:
     return image
 
 
+def resizes_later(cfg: CfgNode) -> bool:
+    """Tiling and test-time augmentation start from the image at its own size."""
+    return bool(cfg.TEST.AUG.ENABLED or cfg.TEST.TILE.SIZE)
+
+
 def to_model_format(bgr: np.ndarray, image_format: str) -> torch.Tensor:
     """(H, W, 3) to (3, H, W), in the channel order of ``INPUT.FORMAT``."""
     if image_format not in ("BGR", "RGB"):
         raise ValueError(f"INPUT.FORMAT is {image_format!r}; choose from BGR and RGB")
-    planes = bgr.transpose(2, 0, 1)
-    return torch.from_numpy((planes[::-1] if image_format == "RGB" else planes).copy())
+    pixels = cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB) if image_format == "RGB" else bgr.copy()
+    return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
 def flipped_keypoint_order(metadata: dict[str, Any]) -> list[int]:
@@ -112,7 +125,9 @@ class RecordMapper(DatasetMapper):
         if self.use_instance_mask:
             masks = [a["segmentation"] for a in objects]
             if self.instance_mask_format == "polygon" and all(isinstance(m, list) for m in masks):
-                targets.gt_masks = PolygonMasks([_moved_polygons(m, transforms) for m in masks])
+                targets.gt_masks = BatchedPolygonMasks(
+                    [_moved_polygons(m, transforms) for m in masks]
+                )
             else:
                 source_size = record["height"], record["width"]
                 targets.gt_masks = _moved_bitmasks(masks, transforms, source_size, size)

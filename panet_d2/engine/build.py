@@ -15,13 +15,15 @@ from torch import nn
 from ..config import apply_overrides, flatten
 from ..fast import accelerate, use_plain_path
 from ..lazy import lazy_of
-from ..weights.checkpoint import ModelCard, read_checkpoint
+from ..weights.checkpoint import Checkpoint, ModelCard, read_checkpoint
 from ..weights.load import load_exactly
 from ..weights.settings import describe, input_settings
+from .onnx_model import OnnxModel, is_onnx
 
 __all__ = ["autocast", "build_model", "class_count_key", "load_model", "settle"]
 
 logger = logging.getLogger(__name__)
+_SET_AT_RUN_TIME = ("MODEL.ROI_HEADS.SCORE_THRESH_TEST", "TEST.TILE.", "DATALOADER.")
 _PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 
 
@@ -72,7 +74,7 @@ def autocast(cfg: CfgNode, *, training: bool) -> torch.autocast:
 
 
 def load_model(
-    source: str | Path,
+    source: str | Path | Checkpoint,
     overrides: dict[str, Any] | None = None,
     *,
     cfg: CfgNode | None = None,
@@ -87,7 +89,13 @@ def load_model(
         classes: finds names for a checkpoint that carries none.
         adapt: gives settings for the data at hand, which ``overrides`` outrank.
     """
-    checkpoint = read_checkpoint(source)
+    if is_onnx(source):
+        exported = OnnxModel(str(source))
+        apply_overrides(exported.card.cfg, overrides or {})
+        if fixed := [key for key in overrides or {} if not key.startswith(_SET_AT_RUN_TIME)]:
+            raise ValueError(f"{', '.join(fixed)} is fixed in {source}; set it when exporting")
+        return exported.eval(), exported.card
+    checkpoint = source if isinstance(source, Checkpoint) else read_checkpoint(source)
     card = checkpoint.card if cfg is not None else describe(checkpoint)
     if cfg is not None:
         cfg = cfg.clone()
@@ -96,7 +104,7 @@ def load_model(
     elif card:
         cfg = card.cfg
     else:
-        raise ValueError(f"{source} does not say what model it is; give its --config")
+        raise ValueError(f"{checkpoint.path} does not say what model it is; give its --config")
     # Those in lower case are for a LazyConfig, and went in when it was loaded.
     apply_overrides(
         cfg, {k: v for k, v in (overrides or {}).items() if not (k[:1].islower() and lazy_of(cfg))}

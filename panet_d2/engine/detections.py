@@ -10,10 +10,11 @@ from detectron2.modeling import GeneralizedRCNN, detector_postprocess
 from detectron2.structures import Instances
 from torch import nn
 
-from ..data.mapper import to_model_format
+from ..data.mapper import resizes_later, to_model_format
 from ..layers.paste_masks import paste_as_rle
 from ..layers.rle import Rle, from_bitmap
 from .build import autocast
+from .tiling import detect_in_tiles
 from .tta import PANetWithTTA
 
 __all__ = ["Detection", "detect", "find_instances", "model_input", "to_detections"]
@@ -31,11 +32,17 @@ class Detection(TypedDict):
 
 def model_input(cfg: CfgNode, bgr: np.ndarray) -> dict[str, Any]:
     """An (H, W, 3) image at the test size, as detectron2's models take it."""
-    short, long = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
-    resize = T.ResizeShortestEdge([short, short], long).get_transform(bgr)
-    resized = bgr if cfg.TEST.AUG.ENABLED else resize.apply_image(bgr)  # That does its own.
-    image = to_model_format(resized, cfg.INPUT.FORMAT)
-    return {"image": image, "height": bgr.shape[0], "width": bgr.shape[1]}
+    return _as_input(cfg, bgr, cfg.INPUT.FORMAT, resize=not resizes_later(cfg))
+
+
+def _as_input(cfg: CfgNode, pixels: np.ndarray, order: str, *, resize: bool) -> dict[str, Any]:
+    short, long = cfg.INPUT.MIN_SIZE_TEST * resize, cfg.INPUT.MAX_SIZE_TEST
+    resized = T.ResizeShortestEdge([short, short], long).get_transform(pixels).apply_image(pixels)
+    return {
+        "image": to_model_format(resized, order),
+        "height": len(pixels),
+        "width": pixels.shape[1],
+    }
 
 
 @torch.no_grad()
@@ -64,12 +71,14 @@ def to_detections(instances: Instances) -> list[Detection]:
             instances.pred_classes.tolist(), instances.scores.tolist(), boxes.tolist(), strict=True
         )
     ]
+    rles = []
+    if instances.has("mask_grids"):
+        rles = paste_as_rle(instances.mask_grids.numpy(), boxes, *size)
+    elif instances.has("pred_masks"):
+        rles = [from_bitmap(mask) for mask in instances.pred_masks.numpy()]
     for number, detection in enumerate(detections):
-        if instances.has("mask_grids"):
-            grid = instances.mask_grids[number].numpy()
-            detection["segmentation"] = paste_as_rle(grid, boxes[number], *size)
-        elif instances.has("pred_masks"):
-            detection["segmentation"] = from_bitmap(instances.pred_masks[number].numpy())
+        if rles:
+            detection["segmentation"] = rles[number]
         if instances.has("pred_keypoints"):
             points = instances.pred_keypoints[number].numpy() - [0.5, 0.5, 0]
             detection["keypoints"] = points.ravel().tolist()
@@ -77,4 +86,14 @@ def to_detections(instances: Instances) -> list[Detection]:
 
 
 def detect(model: nn.Module, cfg: CfgNode, inputs: list[dict[str, Any]]) -> list[list[Detection]]:
+    def in_tile(pixels: np.ndarray) -> list[Detection]:
+        # The channels are in the model's order already.
+        item = _as_input(cfg, pixels, "BGR", resize=not cfg.TEST.AUG.ENABLED)
+        return to_detections(find_instances(model, cfg, [item])[0])
+
+    if cfg.TEST.TILE.SIZE:
+        images = (item["image"].permute(1, 2, 0).numpy() for item in inputs)
+        return [
+            detect_in_tiles(in_tile, i, cfg.TEST.TILE.SIZE, cfg.TEST.TILE.OVERLAP) for i in images
+        ]
     return [to_detections(instances) for instances in find_instances(model, cfg, inputs)]

@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 def room_for_objects(cfg: CfgNode, datasets: Collection[Dataset]) -> dict[str, int]:
     """The settings that let the model find every object of the fullest image."""
     cap = max((dataset.detection_cap() for dataset in datasets), default=0)
-    if cap <= max(cfg.TEST.DETECTIONS_PER_IMAGE, 100):
+    # With tiles the cap holds for each tile, not for the image.
+    if cfg.TEST.TILE.SIZE or cap <= max(cfg.TEST.DETECTIONS_PER_IMAGE, 100):
         return {}
     proposals = {
         f"MODEL.RPN.{key}": max(cfg.MODEL.RPN[key], share * cap)

@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.data.catalog import Metadata
 from detectron2.layers import paste_masks_in_image
-from detectron2.structures import Instances
+from detectron2.structures import Boxes, Instances
 from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..config import parse_overrides
 from ..data.images import pil_to_bgr, read_image, to_8_bit
 from ..layers.paste_masks import paste_as_rle
-from ..layers.rle import crop
+from ..layers.rle import Rle, crop
 from .build import load_model
 from .detections import Detection, detect, find_instances, model_input
 
@@ -27,7 +28,7 @@ Picture = str | os.PathLike | np.ndarray | Image.Image
 
 
 class Predictor:
-    """Like detectron2's ``DefaultPredictor``, but built from a checkpoint or a run folder.
+    """Like detectron2's ``DefaultPredictor``, but from a checkpoint, run folder or ONNX file.
 
     Args:
         overrides: ``KEY VALUE`` pairs, such as ``["MODEL.DEVICE", "cpu"]``.
@@ -53,9 +54,19 @@ class Predictor:
         """
         if not isinstance(image, Picture):
             return [self(one) for one in image]
-        (instances,) = find_instances(self.model, self.cfg, [model_input(self.cfg, _as_bgr(image))])
+        bgr = _as_bgr(image)
+        if self.cfg.TEST.TILE.SIZE:
+            return {"instances": _as_instances(self.detect(bgr), bgr.shape[:2], self.cfg)}
+        (instances,) = find_instances(self.model, self.cfg, [model_input(self.cfg, bgr)])
         if instances.has("mask_grids"):
-            instances.pred_masks = _bitmaps(instances.get_fields().pop("mask_grids"), instances)
+            grids, boxes = instances.get_fields().pop("mask_grids"), instances.pred_boxes.tensor
+            size = instances.image_size
+            if grids.is_cpu:
+                instances.pred_masks = _bitmaps(
+                    paste_as_rle(grids.numpy(), boxes.numpy(), *size), size
+                )
+            else:
+                instances.pred_masks = paste_masks_in_image(grids, boxes, size).bool()
         return {"instances": instances}
 
     def detect(self, image: Picture) -> list[Detection]:
@@ -74,13 +85,24 @@ def _as_bgr(image: Picture) -> np.ndarray:
     return pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)
 
 
-def _bitmaps(grids: Tensor, instances: Instances) -> Tensor:
-    if not grids.is_cpu:
-        return paste_masks_in_image(grids, instances.pred_boxes, instances.image_size).bool()
+def _as_instances(detections: list[Detection], size: tuple[int, ...], cfg: CfgNode) -> Instances:
+    boxes = torch.tensor([d["bbox"] for d in detections]).view(-1, 4)
+    instances = Instances(size, pred_boxes=Boxes(boxes + F.pad(boxes[:, :2], (2, 0))))
+    instances.scores = torch.tensor([d["score"] for d in detections])
+    instances.pred_classes = torch.tensor([d["class_index"] for d in detections], dtype=torch.long)
+    if cfg.MODEL.MASK_ON:
+        instances.pred_masks = _bitmaps([d["segmentation"] for d in detections], size)
+    if cfg.MODEL.KEYPOINT_ON:
+        points = torch.tensor([d["keypoints"] for d in detections])
+        shape = len(detections), cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS, 3
+        instances.pred_keypoints = points.view(shape) + torch.tensor([0.5, 0.5, 0])
+    return instances
+
+
+def _bitmaps(rles: list[Rle], size: tuple[int, ...]) -> Tensor:
     # numpy's zeros take memory only where they are written to.
-    bitmaps = np.zeros((len(grids), *instances.image_size), bool)
-    boxes = instances.pred_boxes.tensor.numpy()
-    for bitmap, grid, box in zip(bitmaps, grids.numpy(), boxes, strict=True):
-        patch, left, top = crop(paste_as_rle(grid, box, *instances.image_size))
+    bitmaps = np.zeros((len(rles), *size), bool)
+    for bitmap, rle in zip(bitmaps, rles, strict=True):
+        patch, left, top = crop(rle)
         bitmap[top : top + patch.shape[0], left : left + patch.shape[1]] = patch
     return torch.from_numpy(bitmaps)

@@ -1,32 +1,91 @@
 """Choosing a model and a schedule for the user's hardware and data."""
 
+import logging
 import math
+import os
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog
+from detectron2.utils import comm
 
-from ..config import flatten
+from ..config import default_config, flatten, load_config
 from ..data.check import object_sides
 from ..data.dataset import Dataset
+from ..data.splits import Splits, read_splits
 from ..weights.checkpoint import read_checkpoint
 from ..weights.settings import describe, is_detector, source_settings
 from .build import settle
 
-__all__ = ["base_config", "choose_recipe", "follow_batch", "inherit", "set_epochs"]
+__all__ = ["follow_batch", "prepare", "starting_config"]
 
+logger = logging.getLogger(__name__)
+_VALIDATIONS = 5
 # Smallest and largest short side, and the fewest and most steps.
 _LIMITS = {"cpu": (256, 512, 1500, 3000), "cuda": (512, 1024, 1500, 20000)}
 _EPOCHS = 30
 _SMALL_OBJECT = 24
 
 
-def base_config(device: str) -> str:
-    return "quick/panet" if device == "cpu" else "custom/panet_R_50"
+def starting_config(config: str | Path | None, overrides: dict[str, Any]) -> CfgNode:
+    """The named config; with none, the model for this hardware."""
+    return load_config(config or _for_hardware(overrides), overrides)
 
 
-def choose_recipe(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> None:
+def _for_hardware(overrides: dict[str, Any]) -> str:
+    device = overrides.get("MODEL.DEVICE", default_config().MODEL.DEVICE)
+    return "custom/panet_R_50" if device.startswith("cuda") else "quick/panet"
+
+
+def prepare(
+    config: str | Path | None, overrides: dict[str, Any], epochs: float | None = None
+) -> tuple[CfgNode, Splits]:
+    """Read the data, and settle the config to train on it. ``overrides`` always win."""
+    cfg = starting_config(config, overrides)
+    _make_paths_absolute(cfg)
+    splits = read_splits(cfg)
+    train, held = splits.train, sum(len(dataset.records) for dataset in splits.val.values())
+    counts = len(train.records), len(train.objects()), len(train.classes), held
+    logger.info("Training on %d images, %d objects, %d classes; validating on %d images", *counts)
+    # A LazyConfig's own settings, in lower case, are part of its recipe.
+    unchanged = {
+        key: value for key, value in overrides.items() if key == "MODEL.DEVICE" or key[:1].islower()
+    }
+    recipe_batch = starting_config(config, unchanged).SOLVER.IMS_PER_BATCH
+    if not config:
+        logger.info("Model for this hardware (%s): %s", cfg.MODEL.DEVICE, _for_hardware(overrides))
+        workers, parts = comm.get_world_size(), max(cfg.SOLVER.ACCUMULATION_STEPS, 1)
+        batch = max(recipe_batch // parts, 1) * parts * workers
+        settle(cfg, {"SOLVER.IMS_PER_BATCH": batch}, "For these processes", overrides)
+    follow_batch(cfg, recipe_batch, overrides)
+    if not config:
+        inherited = _inherit(cfg, train, overrides) if "MODEL.WEIGHTS" in overrides else []
+        _choose_recipe(cfg, train, [*overrides, *inherited])
+    if epochs is not None:
+        _set_epochs(cfg, epochs, train, overrides)
+    if not config:
+        period = max(math.ceil(cfg.SOLVER.MAX_ITER / _VALIDATIONS), 100)
+        settle(cfg, {"TEST.EVAL_PERIOD": period}, "Validation", overrides)
+    return cfg, splits
+
+
+def _make_paths_absolute(cfg: CfgNode) -> None:
+    """So that the saved config works from any folder."""
+
+    def absolute(name: str) -> str:
+        return (
+            os.path.abspath(name) if name not in DatasetCatalog and os.path.exists(name) else name
+        )
+
+    data = cfg.DATASETS
+    data.TRAIN, data.TEST = tuple(map(absolute, data.TRAIN)), tuple(map(absolute, data.TEST))
+    data.MASKS, cfg.MODEL.WEIGHTS = absolute(data.MASKS), absolute(cfg.MODEL.WEIGHTS)
+
+
+def _choose_recipe(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> None:
     """Fit image size, anchors and schedule to the data."""
     smallest, largest, fewest, most = _LIMITS["cpu" if cfg.MODEL.DEVICE == "cpu" else "cuda"]
     sides = np.sort([(record["height"], record["width"]) for record in train.records], axis=1)
@@ -63,7 +122,7 @@ def choose_recipe(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> No
     settle(cfg, {"SOLVER.MAX_ITER": steps}, "Schedule", explicit)
 
 
-def inherit(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> list[str]:
+def _inherit(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> list[str]:
     """Take over a starting detector's structure, and its sizes if it knows these classes.
 
     Returns:
@@ -100,7 +159,7 @@ def follow_batch(cfg: CfgNode, recipe_batch: int, explicit: Collection[str]) -> 
     settle(cfg, values, f"For a batch of {cfg.SOLVER.IMS_PER_BATCH}, not {recipe_batch}", explicit)
 
 
-def set_epochs(cfg: CfgNode, epochs: float, train: Dataset, explicit: Collection[str]) -> None:
+def _set_epochs(cfg: CfgNode, epochs: float, train: Dataset, explicit: Collection[str]) -> None:
     if not 0 < epochs < math.inf:
         raise ValueError(f"--epochs is {epochs}; it must be above 0")
     if "SOLVER.MAX_ITER" in explicit:

@@ -73,21 +73,28 @@ def match_detections(
     *,
     cap: int = 0,
     sigmas: Sequence[float] = (),
+    keep_matches: bool = False,
 ) -> COCOeval_faster:
+    """``task`` may also be "boundary", which scores masks by their outlines."""
+    shape = "segm" if task == "boundary" else task
     with paused_gc():
         truths = [
-            _truth(annotation, task, image, class_index)
+            _truth(annotation, shape, image, class_index)
             for image, record in enumerate(dataset.records)
             for annotation, class_index in (
                 *((a, None) for a in record["annotations"]),
                 *((a, k) for a in record.get("ignored", ()) for k in range(len(dataset.classes))),
             )
         ]
-        found = [_found(d, task, image) for image, listed in enumerate(detections) for d in listed]
+        found = [_found(d, shape, image) for image, listed in enumerate(detections) for d in listed]
         count = len(dataset.metadata.get("keypoint_names", ()))
         sigmas = list(sigmas) or ([] if count in (0, 17) else [0.05] * count)
         matches = COCOeval_faster(
-            _index(dataset, truths), _index(dataset, found), task, kpt_oks_sigmas=sigmas or None
+            _index(dataset, truths),
+            _index(dataset, found),
+            task,
+            kpt_oks_sigmas=sigmas or None,
+            separate_eval=keep_matches,
         )
         if task != "keypoints":
             matches.params.maxDets = [max(cap, dataset.detection_cap())]

@@ -3,6 +3,7 @@
 import logging
 import secrets
 import signal
+import time
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -85,7 +86,8 @@ class PANetTrainer(DefaultTrainer):
         self.card = ModelCard(
             cfg, train.classes, train.class_ids, train.metadata.get("keypoint_names", [])
         )
-        self.steps_done = self.images_seen = self._saved_step = 0
+        self.steps_done = self._saved_step = 0
+        self.seconds = 0.0  # spent on training steps
         self.losses: dict[str, Tensor] = {}
         self._loaded = False
 
@@ -116,7 +118,7 @@ class PANetTrainer(DefaultTrainer):
         return super().build_lr_scheduler(cfg, optimizer)
 
     def build_train_loader(self, cfg: CfgNode) -> Any:
-        return training_loader(cfg, self.splits.train, self.images_seen // cfg.SOLVER.IMS_PER_BATCH)
+        return training_loader(cfg, self.splits.train, self.steps_done)
 
     def build_hooks(self) -> list[HookBase]:
         return [hooks.IterationTimer(), hooks.LRScheduler(), self.loss_log, self.signals]
@@ -159,18 +161,20 @@ class PANetTrainer(DefaultTrainer):
             for key, value in flatten(self.cfg)
             if key not in _LOCAL and _as_lists(before.get(key, value)) != _as_lists(value)
         }
-        fixed = ("MODEL.", "SOLVER.OPTIMIZER", "INPUT.FORMAT")
+        fixed = ("MODEL.", "SOLVER.OPTIMIZER", "SOLVER.IMS_PER_BATCH", "INPUT.FORMAT")
         tunable = ("_TEST", "_TRAIN", "BATCH_SIZE_PER_IMAGE")
         if refused := [
             c for k, c in changes.items() if k.startswith(fixed) and not k.endswith(tunable)
         ]:
-            raise ValueError(f"A run cannot resume with another model: {'; '.join(refused)}")
+            raise ValueError(
+                f"A run cannot resume with another model or batch: {'; '.join(refused)}"
+            )
         if changes:
             logger.warning("Changed since the checkpoint: %s", "; ".join(changes.values()))
         load_exactly(self.step.bare_model, checkpoint)
         self.step.load_state_dict(state["step"])
         self.start_iter = self.steps_done = self._saved_step = state["steps_done"]
-        self.images_seen, self.validation.state = state["images_seen"], state["validation"]
+        self.seconds, self.validation.state = state["seconds"], state["validation"]
         if "DATASETS.TEST" in changes:  # Scores on other images do not compare.
             self.validation = Validation(self.splits.val)
         if self.steps_done < self.max_iter:
@@ -220,7 +224,7 @@ class PANetTrainer(DefaultTrainer):
                 raise MemoryError(
                     f"Out of memory at step {self.steps_done + 1}. Raise "
                     "SOLVER.ACCUMULATION_STEPS, or "
-                    "lower SOLVER.IMS_PER_BATCH or INPUT.MAX_SIZE_TRAIN, and continue with --resume"
+                    "lower INPUT.MAX_SIZE_TRAIN, and continue with --resume"
                 ) from error
             finally:
                 self.after_train()
@@ -247,6 +251,7 @@ class PANetTrainer(DefaultTrainer):
             )
 
     def run_step(self) -> None:
+        start = time.perf_counter()
         batch = next(self._batches)
         failure = next((item for item in batch if isinstance(item, Exception)), None)
         # Every process must leave at the same step, or the others would wait for it.
@@ -258,7 +263,7 @@ class PANetTrainer(DefaultTrainer):
         torch.manual_seed(int(seed.generate_state(1)[0]))
         self.losses = self.step(batch, self.steps_done)
         self.steps_done += 1
-        self.images_seen += self.cfg.SOLVER.IMS_PER_BATCH
+        self.seconds += time.perf_counter() - start
 
     def _due(self, period: int) -> bool:
         return self.steps_done > 0 and (
@@ -297,7 +302,7 @@ class PANetTrainer(DefaultTrainer):
     def state_dict(self) -> dict[str, Any]:
         return {
             "steps_done": self.steps_done,
-            "images_seen": self.images_seen,
+            "seconds": self.seconds,
             "inherited": self._inherited,
             "validation": self.validation.state,
             "step": self.step.state_dict(),

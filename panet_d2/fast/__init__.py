@@ -26,7 +26,7 @@ def accelerate(model: nn.Module, *, compile: bool = False) -> nn.Module:
     their names and, beyond rounding, results stay as they were. Call it before wrapping in DDP.
 
     Args:
-        compile: also run the backbone and the heads through ``torch.compile``.
+        compile: also run the backbone and neck through ``torch.compile``.
     """
     # Children first: a fast block needs fast convolutions.
     for module in reversed(list(model.modules())):

@@ -88,6 +88,16 @@ class _FastConv(nn.Conv2d):
                 if activation is None and residual is None:
                     return group_norm_(y, norm, relu)
                 y = group_norm_(y, norm, relu=False)
+            elif (
+                type(norm) is nn.GroupNorm
+                and norm.affine
+                and y.dtype == torch.bfloat16
+                and y.is_cuda
+            ):
+                # Autocast would go to float32 and back; the kernel sums in float32 either way.
+                with torch.autocast("cuda", enabled=False):
+                    affine = norm.weight.to(y.dtype), norm.bias.to(y.dtype)
+                    y = F.group_norm(y, norm.num_groups, *affine, norm.eps)
             elif norm is not None:
                 y = norm(y)
             y = y if activation is None else activation(y)

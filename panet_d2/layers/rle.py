@@ -16,6 +16,7 @@ __all__ = [
     "from_bitmap",
     "from_edges",
     "from_label_map",
+    "from_patch",
     "rectangles",
     "to_rle",
 ]
@@ -44,10 +45,18 @@ def from_bitmap(mask: np.ndarray) -> Rle:
 
 def from_edges(edges: np.ndarray, height: int, width: int) -> Rle:
     """``edges`` must not decrease. Two at one position cancel."""
-    positions, repeats = np.unique(edges, return_counts=True)
-    positions = positions[(repeats % 2 == 1) & (positions < height * width)]
-    counts = np.diff(positions, prepend=0, append=height * width)
-    return to_rle({"size": [height, width], "counts": counts}, height, width)
+    total = height * width
+    if (edges[1:] == edges[:-1]).any():
+        edges, repeats = np.unique(edges, return_counts=True)
+        edges = edges[repeats % 2 == 1]
+    bounds = np.concatenate([[0], edges[edges < total], [total]])
+    return to_rle({"size": [height, width], "counts": bounds[1:] - bounds[:-1]}, height, width)
+
+
+def from_patch(patch: np.ndarray, left: int, top: int, height: int, width: int) -> Rle:
+    """The mask of an image that is empty but for this boolean patch."""
+    x, y = np.nonzero(np.diff(patch.T, axis=1, prepend=False, append=False))
+    return from_edges((x + left) * height + y + top, height, width)
 
 
 def from_label_map(labels: np.ndarray) -> Iterator[tuple[int, Rle]]:

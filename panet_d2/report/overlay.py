@@ -42,11 +42,12 @@ def draw(
     """A copy of the image with the objects on it, coloured by class if there are several."""
     canvas = bgr.copy()
     scale = max(canvas.shape[:2])
-    line, size = max(scale // 700, 1), max(min(scale // 55, 60), 9)
+    size = max(min(scale // 55, 60), 9)
     ordered = sorted(detections, key=lambda d: -d["bbox"][2] * d["bbox"][3])
     colours = [_colour(d["class_index"] if len(classes) > 1 else i) for i, d in enumerate(ordered)]
     for detection, colour in zip(ordered, colours, strict=True):
         left, top, width, height = (round(value) for value in detection["bbox"])
+        line = max(min(scale // 700, min(width, height) // 30), 1)
         if "segmentation" not in detection:
             cv2.rectangle(canvas, (left, top), (left + width, top + height), colour, line)
         else:

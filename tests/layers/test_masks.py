@@ -4,11 +4,12 @@ import pycocotools.mask as mask_util
 import pytest
 import torch
 from detectron2.layers import paste_masks_in_image
-from detectron2.structures import BitMasks
+from detectron2.structures import BitMasks, PolygonMasks
 from helpers import DEVICE
 
 from panet_d2.layers import rle
 from panet_d2.layers.paste_masks import paste_as_rle
+from panet_d2.layers.polygon_masks import BatchedPolygonMasks
 from panet_d2.layers.rectangle_masks import RectangleMasks
 
 
@@ -67,8 +68,17 @@ def test_pasting_as_rle_equals_stock(size):
     boxes[:2] = torch.tensor([[0, 0, size[1], size[0]], [5.2, 5.2, 5.9, 6.4]])
     grids[2], grids[0] = 0, 1
     stock = paste_masks_in_image(grids, boxes, size).numpy()
-    ours = [
-        paste_as_rle(grid, box, *size)
-        for grid, box in zip(grids.numpy(), boxes.numpy(), strict=True)
-    ]
+    ours = paste_as_rle(grids.numpy(), boxes.numpy(), *size)
     assert (mask_util.decode(ours).transpose(2, 0, 1) != stock).sum() <= 1e-5 * stock.sum()
+
+
+def test_batched_polygon_targets_equal_stock():
+    random = np.random.default_rng(0)
+    polygons = [
+        [random.random(2 * n) * 90 for n in sizes] for sizes in ([3], [9, 4], [30], [3, 3, 5])
+    ]
+    chosen = torch.randint(4, (200,), device=DEVICE)
+    boxes = (torch.rand(200, 2, 2).sort(1).values * 90).flatten(1).to(DEVICE)
+    ours, stock = (kind(polygons)[chosen] for kind in (BatchedPolygonMasks, PolygonMasks))
+    assert torch.equal(ours.crop_and_resize(boxes, 28), stock.crop_and_resize(boxes, 28))
+    assert ours[chosen < 0].crop_and_resize(boxes[:0], 28).shape == (0, 28, 28)

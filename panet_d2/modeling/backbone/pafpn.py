@@ -11,6 +11,7 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from torch import Tensor, nn
 
 from ...layers.ramp import DEFAULT_STEPS, Ramp, ramp_steps
+from ...layers.seeding import separate_random_stream
 
 __all__ = ["PAFPN", "BottomUpPath", "build_fpn", "build_pafpn_backbone"]
 
@@ -76,7 +77,8 @@ class PAFPN(FPN):
                 "The bottom-up path needs at least two levels in MODEL.FPN.IN_FEATURES"
             )
         channels = self.output_convs[0].out_channels
-        self.pan_path = BottomUpPath(len(self.in_features), channels, norm, relu, ramp_steps)
+        with separate_random_stream():
+            self.pan_path = BottomUpPath(len(self.in_features), channels, norm, relu, ramp_steps)
         first = self._out_features[0].replace("p", "fpn_output")
         self.pan_path.ramp.begin_on_stock_weights(self, f"{first}.weight", "pan_path.down.0.weight")
 

@@ -12,6 +12,7 @@ from detectron2.modeling.roi_heads.mask_head import MaskRCNNConvUpsampleHead
 from torch import Tensor, nn
 
 from ...layers.ramp import DEFAULT_STEPS, Ramp, ramp_steps
+from ...layers.seeding import separate_random_stream
 
 __all__ = ["FullyConnectedBranch", "PANetMaskHead"]
 
@@ -87,9 +88,10 @@ class PANetMaskHead(MaskRCNNConvUpsampleHead):
         shape = ShapeSpec(
             channels=conv_dims[after_conv - 1], height=input_shape.height, width=input_shape.width
         )
-        self.fc_branch = FullyConnectedBranch(
-            shape, conv_dims=branch_dims, norm=conv_norm, relu=branch_relu
-        )
+        with separate_random_stream():
+            self.fc_branch = FullyConnectedBranch(
+                shape, conv_dims=branch_dims, norm=conv_norm, relu=branch_relu
+            )
 
         self.ramp = Ramp(ramp_steps)
         self.ramp.begin_on_stock_weights(self, "deconv.weight", "fc_branch.branch_fc.weight")

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ...layers.level_fusion import LevelFusion
 from ...layers.pooler import MultiLevelROIPooler
 from ...layers.ramp import DEFAULT_STEPS, ramp_steps
+from ...layers.seeding import separate_random_stream
 
 __all__ = ["BRANCHES", "PANetCascadeROIHeads", "PANetROIHeads", "add_adaptive_pooling"]
 
@@ -119,7 +120,8 @@ class _AdaptivePooling(StandardROIHeads):
     @configurable
     def __init__(self, *, pooling: dict[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        add_adaptive_pooling(self, reinitialize=True, **(pooling or {}))
+        with separate_random_stream():
+            add_adaptive_pooling(self, reinitialize=True, **(pooling or {}))
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:

@@ -1,0 +1,218 @@
+"""Models side by side on one validation set: accuracy with intervals, errors and cost."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from detectron2.config import CfgNode
+
+from ..config import flatten
+from ..data.dataset import Dataset
+from ..engine.build import load_model
+from ..engine.detections import Detection
+from ..engine.evaluation import detect_all
+from ..engine.fit import room_for_objects
+from ..engine.onnx_model import is_onnx
+from ..engine.run_folder import RunFolder
+from ..engine.scoring import read_results, tasks_of
+from ..progress import progress_bar
+from ..weights.checkpoint import read_checkpoint
+from .bench import describe_machine
+from .errors import KINDS, image_errors
+from .inspection import level_shares, measure_costs
+from .intervals import difference
+from .resampling import bootstrap_weights, resampled_scores
+
+__all__ = ["Entry", "Run", "compare", "load_run"]
+
+_EXAMPLES = 3
+# Settings that move AP or its meaning, and are no part of what PANet changes.
+_MUST_MATCH = re.compile(
+    r"INPUT\.|TEST\.(AUG|DETECTIONS)|DATASETS\.(TRAIN|HOLDOUT)|SOLVER\.(?!CHECKPOINT)"
+    r"|MODEL\.(WEIGHTS|META_|BACKBONE\.FREEZE|RESNETS|TIMM|FPN|RPN|ANCHOR|ROI_\w+\.(?!NAME))"
+)
+
+
+@dataclass
+class Run:
+    """One trained model's detections, or a results file's."""
+
+    source: str
+    detections: list[list[Detection]]
+    masks: bool
+    cfg: CfgNode | None = None
+    training_seconds: float | None = None
+    metrics: list[dict[str, float]] = field(default_factory=list)
+    level_shares: dict[str, list[float]] | None = None
+
+
+@dataclass
+class Entry:
+    """A model, with a run for each seed."""
+
+    name: str
+    runs: list[Run]
+
+
+def load_run(
+    source: Path, dataset: Dataset, overrides: dict[str, Any], cfg: CfgNode | None = None
+) -> Run:
+    if source.suffix.lower() == ".json":
+        detections = read_results(source, dataset)
+        return Run(
+            str(source), detections, all("segmentation" in d for own in detections for d in own)
+        )
+    if is_onnx(source):
+        model, card = load_model(source)
+        return Run(str(source), detect_all(model, card, dataset), card.cfg.MODEL.MASK_ON)
+    checkpoint = read_checkpoint(source)
+    model, card = load_model(
+        checkpoint,
+        overrides,
+        cfg=None if checkpoint.card else cfg,
+        classes=lambda _: dataset.classes,
+        adapt=lambda cfg: room_for_objects(cfg, [dataset]),
+    )
+    return Run(
+        checkpoint.path,
+        detect_all(model, card, dataset),
+        card.cfg.MODEL.MASK_ON,
+        card.cfg,
+        (checkpoint.training or {}).get("seconds"),
+        RunFolder(Path(checkpoint.path).parent).metrics(),
+        level_shares(model, card.cfg, dataset.records),
+    )
+
+
+def compare(entries: list[Entry], dataset: Dataset, *, resamples: int = 1000) -> dict[str, Any]:
+    """The whole report, ready for JSON. The first entry is the baseline."""
+    runs = [run for entry in entries for run in entry.runs]
+    tasks = tasks_of(dataset, all(run.masks for run in runs), False)
+    masks = "segm" in tasks
+    tasks = ["segm", "bbox", "boundary"] if masks else tasks
+    weights = bootstrap_weights(len(dataset.records), resamples)
+    cap = max((run.cfg.TEST.DETECTIONS_PER_IMAGE for run in runs if run.cfg), default=0)
+    scored = {
+        id(run): {
+            task: resampled_scores(dataset, run.detections, task, weights, cap) for task in tasks
+        }
+        for run in progress_bar(runs, "resampling", unit="run")
+    }
+    sources = {e.name: (e.runs[0].source, e.runs[0].cfg) for e in entries if e.runs[0].cfg}
+    costs = measure_costs(sources, dataset.records) if sources else {}
+
+    def samples(entry: Entry, task: str, key: str) -> np.ndarray:
+        return np.stack([scored[id(run)][task].scores[key] for run in entry.runs])
+
+    models, quality = [], []
+    keys = {
+        t: [k for k, v in scored[id(runs[0])][t].scores.items() if np.isfinite(v[0])] for t in tasks
+    }
+    for entry in entries:
+        errors = [
+            [
+                image_errors(record, found, masks)
+                for record, found in zip(dataset.records, run.detections, strict=True)
+            ]
+            for run in entry.runs
+        ]
+        quality.append(np.array([value for _, value in errors[0]]))
+        totals = sum((counts for run in errors for counts, _ in run), Counter())
+        seconds = [run.training_seconds for run in entry.runs if run.training_seconds]
+        curves = [scored[id(run)][tasks[0]].precision for run in entry.runs]
+        models.append(
+            {
+                "name": entry.name,
+                "sources": [run.source for run in entry.runs],
+                "scores": {
+                    t: {k: float(samples(entry, t, k)[:, 0].mean()) for k in keys[t]} for t in tasks
+                },
+                "by_seed": {t: samples(entry, t, "AP")[:, 0].tolist() for t in tasks},
+                "differences": {
+                    t: {
+                        k: difference(samples(entry, t, k), samples(entries[0], t, k))
+                        for k in keys[t]
+                    }
+                    for t in tasks
+                    if entry is not entries[0]
+                },
+                "errors": {kind: totals[kind] / len(entry.runs) for kind in KINDS},
+                "precision": {
+                    iou: np.mean([c[iou] for c in curves], 0).tolist() for iou in curves[0]
+                },
+                "learning": [_learning(run, tasks[0]) for run in entry.runs if run.metrics],
+                "level_shares": entry.runs[0].level_shares,
+                "cost": costs.get(entry.name, {})
+                | ({"training_seconds": float(np.mean(seconds))} if seconds else {}),
+            }
+        )
+    device = next((run.cfg.MODEL.DEVICE for run in runs if run.cfg), "cpu")
+    return {
+        "validation": {
+            "source": dataset.source,
+            "images": len(dataset.records),
+            "objects": len(dataset.objects()),
+        },
+        "tasks": tasks,
+        "seeds": len(entries[0].runs),
+        "resamples": resamples,
+        "machine": describe_machine(device),
+        "caveats": _caveats(entries),
+        "models": models,
+        "examples": _examples(quality[1] - quality[0], dataset),
+    }
+
+
+def _learning(run: Run, task: str) -> dict[str, list]:
+    return {
+        name: [(row["iteration"] + 1, row[key]) for row in run.metrics if key in row]
+        for name, key in (("loss", "total_loss"), ("AP", f"{task}/AP"))
+    }
+
+
+def _examples(gain: np.ndarray, dataset: Dataset) -> dict[str, list[dict[str, Any]]]:
+    """The images where the second model's first seed gains and loses the most."""
+    order = np.argsort(gain, kind="stable").tolist()
+    chosen = {
+        "wins": [i for i in order[::-1] if gain[i] > 0],
+        "losses": [i for i in order if gain[i] < 0],
+    }
+    return {
+        kind: [
+            {
+                "index": i,
+                "file_name": Path(dataset.records[i]["file_name"]).name,
+                "gain": float(100 * gain[i]),
+            }
+            for i in indices[:_EXAMPLES]
+        ]
+        for kind, indices in chosen.items()
+    }
+
+
+def _caveats(entries: list[Entry]) -> list[str]:
+    notes = []
+    if len(entries[0].runs) == 1:
+        notes.append(
+            "With one run of each model, the intervals cover the choice of images, not the seed."
+        )
+    first = entries[0].runs[0].cfg
+    reference = dict(flatten(first)) if first else {}
+    for entry in entries:
+        run = entry.runs[0]
+        if not run.cfg:
+            notes.append(f"{entry.name} is not a checkpoint, so its settings and cost are unknown.")
+            continue
+        if Path(run.source).name == "model_best.pth" and run.cfg.TEST.EVAL_PERIOD:
+            notes.append(
+                f"{entry.name} is its run's best checkpoint, and its validation set flatters it."
+            )
+        notes += [
+            f"Unfair: {key} is {value} for {entry.name}, {reference[key]} for {entries[0].name}."
+            for key, value in flatten(run.cfg)
+            if _MUST_MATCH.match(key) and reference.get(key, value) != value
+        ]
+    return notes

@@ -1,0 +1,68 @@
+"""What kinds of mistake a model makes, among the detections that a user would act on."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pycocotools.mask as mask_util
+
+from ..data.dataset import Record
+from ..engine.detections import Detection
+from ..layers.rle import to_rle
+
+__all__ = ["CONFIDENT", "KINDS", "image_errors"]
+
+CONFIDENT = 0.5
+KINDS = ("correct", "class", "localisation", "duplicate", "background", "missed")
+_MATCH, _TOUCH = 0.5, 0.1
+
+
+def image_errors(
+    record: Record, detections: Sequence[Detection], masks: bool
+) -> tuple[Counter, float]:
+    """The count of each of ``KINDS``, and the image's quality from 0 to 1.
+
+    That is panoptic quality: the matches' summed IoU over matches + (false + unmatched) / 2.
+    """
+    found = sorted((d for d in detections if d["score"] >= CONFIDENT), key=lambda d: -d["score"])
+    truths: list[Any] = [
+        *record["annotations"],
+        *({**a, "iscrowd": 1} for a in record.get("ignored", ())),
+    ]
+    crowd = np.array([bool(a["iscrowd"]) for a in truths], bool)
+    classes = np.array([a["category_id"] for a in truths], int)
+    overlaps = np.zeros((len(found), len(truths)))
+    if overlaps.size:
+        shapes: list = [
+            [x0, y0, x1 - x0, y1 - y0] for x0, y0, x1, y1 in (a["bbox"] for a in truths)
+        ]
+        if masks and all("segmentation" in a for a in truths):
+            shapes = [to_rle(a["segmentation"], record["height"], record["width"]) for a in truths]
+        own = [d["segmentation"] if isinstance(shapes[0], dict) else d["bbox"] for d in found]
+        overlaps = mask_util.iou(own, shapes, crowd.tolist())  # type: ignore[call-overload]
+    counts: Counter = Counter()
+    free, explained, total = ~crowd, crowd.copy(), 0.0
+    for detection, overlap in zip(found, overlaps, strict=True):
+        same = classes == detection["class_index"]
+        rules = (
+            ("correct", same & free, _MATCH),
+            ("in a crowd", crowd, _MATCH),
+            ("duplicate", same & ~crowd, _MATCH),
+            ("class", ~crowd, _MATCH),
+            ("localisation", same & ~crowd, _TOUCH),
+        )
+        kind = "background"
+        for name, allowed, least in rules:
+            if (overlap * allowed >= least).any():
+                kind, best = name, (overlap * allowed).argmax()
+                explained[best] = True
+                if kind == "correct":
+                    free[best], total = False, total + overlap[best]
+                break
+        counts[kind] += 1
+    del counts["in a crowd"]
+    false = counts.total() - counts["correct"]
+    weight = counts["correct"] + (false + free.sum()) / 2
+    counts["missed"] = int((~explained).sum())
+    return counts, float(total / weight) if weight else 1.0

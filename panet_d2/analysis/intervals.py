@@ -1,0 +1,52 @@
+"""A 95% interval for a difference, over both the choice of images and the seeds."""
+
+import functools
+import math
+from typing import TypedDict
+
+import numpy as np
+
+__all__ = ["Difference", "difference"]
+
+_FEWEST_RESAMPLES = 20
+
+
+class Difference(TypedDict):
+    value: float
+    low: float
+    high: float
+    verdict: str
+
+
+@functools.cache
+def _student_975(freedom: float) -> float:
+    """Student's 97.5% point. With n degrees, the angle atan(t / √n) has density cos^(n−1)."""
+    angles = np.linspace(0, math.pi / 2, 20_001)
+    density = np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)
+    angle = np.interp(0.95, np.concatenate([[0], density.cumsum() / density.sum()]), angles)
+    return math.sqrt(freedom) * math.tan(angle)
+
+
+def difference(model: np.ndarray, baseline: np.ndarray) -> Difference:
+    """Each is (seeds, 1 + resamples): the score on the whole set, then on the same resamples.
+
+    The bootstrap already holds each seed's own luck with the images, so only the seeds' spread
+    beyond that is added. With one seed, the interval covers the images alone.
+    """
+    paired = model - baseline
+    value, seeds = float(paired[:, 0].mean()), len(paired)
+    shifts = paired[:, 1:] - paired[:, :1]
+    shifts = shifts[:, np.isfinite(shifts).all(0)]  # A resample may lack a rare class.
+    if not math.isfinite(value) or shifts.shape[1] < _FEWEST_RESAMPLES:
+        return {"value": value, "low": math.nan, "high": math.nan, "verdict": "too few objects"}
+    variance, freedom = shifts.mean(0).var(ddof=1), 1000.0
+    if seeds > 1:
+        own_luck = shifts.var(0, ddof=1).mean() / seeds
+        from_seeds = paired[:, 0].var(ddof=1) / seeds
+        if from_seeds > own_luck:
+            variance += from_seeds - own_luck
+            # Welch and Satterthwaite's approximation.
+            freedom = float(np.clip((seeds - 1) * (variance / from_seeds) ** 2, seeds - 1, freedom))
+    margin = _student_975(round(float(freedom), 1)) * math.sqrt(variance)
+    verdict = "better" if value > margin else "worse" if value < -margin else "no clear difference"
+    return {"value": value, "low": value - margin, "high": value + margin, "verdict": verdict}

@@ -1,0 +1,78 @@
+"""``panet export``."""
+
+import logging
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from ..config import load_config, parse_overrides
+from ..data.dataset import Dataset
+from ..data.mapper import read_record_image
+from ..data.splits import read_checked
+from ..engine.build import load_model
+from ..engine.evaluation import evaluate
+from ..engine.hooks import headline
+from ..engine.onnx_model import OnnxModel, is_onnx
+from ..export.files import quantize, write_onnx, write_torchscript
+from ..export.graph import ExportedRCNN
+from ..export.verify import verify
+
+__all__ = ["run"]
+
+logger = logging.getLogger(__name__)
+_MOST_LOSS = 0.5
+
+
+def run(args: Namespace) -> None:
+    output = Path(args.output)
+    onnx = args.format == "onnx" if args.format else is_onnx(output)
+    if onnx != is_onnx(output) or output.suffix == ".pth" or is_onnx(args.model):
+        raise ValueError(
+            "Export a checkpoint to a file that ends in .onnx for ONNX, or .pt for TorchScript"
+        )
+    if output.exists() and Path(args.model).exists() and output.samefile(args.model):
+        raise ValueError(f"--output {output} is the model itself")
+    if args.int8 and not (onnx and args.data):
+        raise ValueError(
+            "--int8 needs --format onnx, and labelled --data to calibrate on and to score"
+        )
+    dataset = read_checked(args.data, args.masks) if args.data else None
+    plain = {"MODEL.DEVICE": "cpu", "SPEED.ACCELERATE": False, "SPEED.PRECISION": "float32"}
+    whole = {"TEST.AUG.ENABLED": False, "TEST.TILE.SIZE": 0}
+    cfg = load_config(args.config) if args.config else None
+    model, card = load_model(args.model, parse_overrides(args.settings) | plain | whole, cfg=cfg)
+    graph = ExportedRCNN(model, card.cfg, mask_grids=args.mask_grids).eval()
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export", dir=output.parent) as scratch:
+        draft = Path(scratch, output.name)
+        exported = (write_onnx if onnx else write_torchscript)(graph, card, draft)
+        verify(
+            exported,
+            model,
+            card.cfg,
+            [read_record_image(r) for r in dataset.records[:2]] if dataset else [],
+        )
+        if dataset and args.int8:
+            _to_int8(draft, dataset, read_checked(args.val, args.masks) if args.val else dataset)
+        draft.replace(output)
+    logger.info(
+        "Wrote %s, which gives %s, and checked it against PyTorch",
+        output,
+        ", ".join(graph.output_names),
+    )
+
+
+def _to_int8(path: Path, calibration: Dataset, validation: Dataset) -> None:
+    def scored() -> tuple[str, float]:
+        model = OnnxModel(path)
+        return headline(evaluate(model, model.card, validation.part("val")))
+
+    name, before = scored()
+    quantize(path, calibration.part("train").records)
+    after = scored()[1]
+    summary = f"int8 takes {name} from {before:.2f} to {after:.2f} on {validation.source}"
+    if not before - after <= _MOST_LOSS:
+        raise ValueError(
+            f"{summary}, a loss of over {_MOST_LOSS}. Nothing was written; export without --int8"
+        )
+    logger.info("%s", summary)

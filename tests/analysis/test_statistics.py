@@ -1,0 +1,112 @@
+import contextlib
+import io
+
+import numpy as np
+import pycocotools.mask as mask_util
+import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from panet_d2 import read_dataset
+from panet_d2.analysis.errors import image_errors
+from panet_d2.analysis.intervals import difference
+from panet_d2.analysis.resampling import bootstrap_weights, resampled_scores
+from panet_d2.data.dataset import annotation_area
+from panet_d2.data.synthetic import generate_shapes
+from panet_d2.layers.rle import from_bitmap
+from panet_d2.report.overlay import labels_as_detections
+
+
+def jittered(record, random):
+    detections = []
+    for truth in labels_as_detections(record) * 2:
+        rle = from_bitmap(
+            np.roll(mask_util.decode(truth["segmentation"]), random.integers(-6, 7, 2), (0, 1))
+        )
+        wrong = {"class_index": int(random.integers(3))} if random.random() < 0.2 else {}
+        detections.append({**truth, **wrong, "segmentation": rle, "score": random.random()})
+    return detections
+
+
+def pycocotools_stats(records, detections):
+    truth, results = COCO(), []
+    truth.dataset = {
+        "info": {},
+        "images": [],
+        "annotations": [],
+        "categories": [{"id": i} for i in range(3)],
+    }
+    for image, (record, found) in enumerate(zip(records, detections, strict=True)):
+        truth.dataset["images"].append(
+            {"id": image, "height": record["height"], "width": record["width"]}
+        )
+        for annotation in record["annotations"]:
+            ids = {"id": len(truth.dataset["annotations"]) + 1, "image_id": image}
+            truth.dataset["annotations"].append(
+                {**annotation, **ids, "area": annotation_area(annotation)}
+            )
+        results += [
+            {
+                "image_id": image,
+                "category_id": d["class_index"],
+                "score": d["score"],
+                "segmentation": d["segmentation"],
+            }
+            for d in found
+        ]
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth.createIndex()
+        matches = COCOeval(truth, truth.loadRes(results), "segm")
+        matches.evaluate(), matches.accumulate(), matches.summarize()
+    return np.where(matches.stats[:6] < 0, np.nan, 100 * matches.stats[:6])
+
+
+def test_each_resample_equals_pycocotools_on_those_images(tmp_path):
+    dataset, random = read_dataset(generate_shapes(tmp_path, 25)), np.random.default_rng(0)
+    dataset.records[0]["annotations"][0]["iscrowd"] = 1
+    detections = [jittered(record, random) for record in dataset.records]
+    detections[3], dataset.records[4]["annotations"] = [], []
+    weights = bootstrap_weights(25, 2)
+    scores = np.array(list(resampled_scores(dataset, detections, "segm", weights).scores.values()))
+    for column, counts in enumerate(weights.T.astype(int)):
+        chosen = np.repeat(np.arange(25), counts)
+        expected = pycocotools_stats(
+            [dataset.records[i] for i in chosen], [detections[i] for i in chosen]
+        )
+        np.testing.assert_allclose(scores[:6, column], expected, atol=1e-9)
+    assert (
+        10
+        < resampled_scores(dataset, detections, "boundary", weights).scores["AP50"][0]
+        < scores[1, 0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("seeds", "by_image", "by_seed", "by_both"),
+    [(3, 5, 0.8, 5), (3, 1, 2, 1), (3, 8, 0, 3), (3, 0, 0, 8), (5, 5, 0.8, 5), (1, 5, 0, 5)],
+)
+def test_intervals_cover_at_about_their_stated_rate(seeds, by_image, by_seed, by_both):
+    random, weights, covered = np.random.default_rng(0), bootstrap_weights(60, 300) / 60, 0
+    for _ in range(600):
+        gains = 1.5 + random.normal(0, by_image, 60) + random.normal(0, by_seed, (seeds, 1))
+        scores = (gains + random.normal(0, by_both, (seeds, 60))) @ weights
+        interval = difference(scores, np.zeros_like(scores))
+        covered += interval["low"] <= 1.5 <= interval["high"]
+    assert 0.91 <= covered / 600 <= 0.99
+
+
+def test_errors_are_told_apart():
+    def truth(x, kind=0):
+        return {"bbox": [x, 0, x + 10, 10], "category_id": kind, "iscrowd": 0}
+
+    def found(x, score=0.9):
+        return {"bbox": [x, 0, 10, 10], "class_index": 0, "score": score}
+
+    record = {"annotations": [truth(0), truth(20, kind=1), truth(40), truth(60)]}
+    counts, quality = image_errors(
+        record, [found(0), found(1, 0.8), found(20), found(46), found(90), found(60, 0.1)], False
+    )
+    assert counts == dict.fromkeys(
+        ("correct", "duplicate", "class", "localisation", "background", "missed"), 1
+    )
+    assert quality == pytest.approx(1 / (1 + (4 + 3) / 2))
