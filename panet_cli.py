@@ -13,9 +13,9 @@ from collections.abc import Sequence
 
 __all__ = ["main"]
 
-_DATA = "COCO JSON, or a folder of COCO, LabelMe, YOLO, VOC or Cityscapes files"
+_DATA = "COCO JSON, or a folder of COCO, LabelMe, YOLO, VOC, Cityscapes or semantic labels"
 _MODEL = "a checkpoint or a run folder"
-_KEY = re.compile(r"[A-Z][A-Z_]+(\.[A-Z][A-Z0-9_]+)+|SEED|OUTPUT_DIR|CUDNN_BENCHMARK|VIS_PERIOD")
+_KEY = re.compile(r"[A-Z][A-Z_]+(\.[A-Z][A-Z0-9_]*)+|SEED|OUTPUT_DIR|CUDNN_BENCHMARK|VIS_PERIOD")
 _JOINED = re.compile(r"\w+(\.\w+)+=")
 
 
@@ -49,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--data", metavar="TRAIN", help=_DATA)
     add("--val", help="validation data (default: the data's own split, or 15%% held out)")
     add("--config", help="a YAML file or a name like quick/panet (default: chosen for you)")
+    models = ["panet", "solo", "decoupled_solo", "solov2", "stlnet", "rcnn"]
+    add("--model", choices=models, help="without --config: what to fit to the data")
     add("--output", required=True, metavar="RUN", help="the run folder")
     add("--epochs", type=float, help="passes over the training data")
     add("--from", dest="start", metavar="MODEL", help="a checkpoint to start from")
@@ -64,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     add("model", nargs="?", metavar="MODEL", help=_MODEL)
     add("--data", required=True, metavar="VAL", help=_DATA)
     add("--tta", action="store_true", help="test-time augmentation: scales, flips and voting")
+    add("--voc", action="store_true", help="also give Pascal VOC's mAP")
     add("--predictions", metavar="FILE", help="a COCO results file to score instead of a model")
 
     add = verb(
@@ -74,8 +77,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--output", required=True, metavar="DIR")
     add("--threshold", type=float, help="lowest score kept (default: 0.5, and 0.05 in results)")
     add("--classes", nargs="+", metavar="NAME", help="keep only these")
-    outputs = ["overlays", "results", "dataset", "label-maps", "csv"]
-    add("--save", nargs="+", choices=outputs, default=outputs[:2], help="default: the first two")
+    outputs = ["overlays", "results", "dataset", "label-maps", "csv", "texture"]
+    add(
+        "--save",
+        nargs="+",
+        choices=outputs,
+        help="default: the first two, and a semantic model's label maps",
+    )
 
     add = verb(
         "export", "Write a model that runs without detectron2.", "masks", "config", "settings"
@@ -89,10 +97,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--val", help="where to measure what --int8 costs (default: --data)")
 
     add = verb(
-        "compare", "Does PANet beat Mask R-CNN on this data?", "masks", "settings"
+        "compare", "Does a model beat its baseline on this data?", "masks", "settings"
     ).add_argument
     add("models", nargs="*", metavar="MODEL_OR_RESULTS", help="to compare, the baseline first")
-    add("--data", metavar="TRAIN", help="train PANet and its matched Mask R-CNN on this instead")
+    add("--data", metavar="TRAIN", help="train a model and its baseline on this instead")
     add("--val", help=_DATA)
     add("--config", help="what to train (default: chosen for you), or a bare checkpoint's config")
     add("--output", required=True, metavar="DIR", help="run it again to continue after a stop")

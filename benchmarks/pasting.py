@@ -35,7 +35,11 @@ def make(stock: bool, count: int) -> Callable[[list], dict[str, float]]:
             )
         else:
             to_detections(
-                detector_postprocess(Instances(SIZE, mask_grids=grids[:, 0], **fields), *SIZE)
+                {
+                    "instances": detector_postprocess(
+                        Instances(SIZE, mask_grids=grids[:, 0], **fields), *SIZE
+                    )
+                }
             )
         clock.lap("all")
         return dict(clock.seconds)

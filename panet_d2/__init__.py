@@ -14,9 +14,10 @@ from .config import add_panet_config, load_config
 from .data.formats import read_dataset
 from .data.splits import register_dataset
 from .engine.predictor import Predictor
+from .engine.staged import StagedTrainer
 from .engine.trainer import PANetTrainer
 from .fast import accelerate
-from .modeling import PAFPN, add_adaptive_pooling, upgrade_config, upgrade_model
+from .modeling import PAFPN, TextureBranch, add_adaptive_pooling, upgrade_config, upgrade_model
 
 __version__ = "0.1.0"
 
@@ -24,6 +25,8 @@ __all__ = [
     "PAFPN",
     "PANetTrainer",
     "Predictor",
+    "StagedTrainer",
+    "TextureBranch",
     "accelerate",
     "add_adaptive_pooling",
     "add_panet_config",

@@ -12,6 +12,7 @@ import yaml
 from detectron2.config import CfgNode, get_cfg
 
 from .compat import quiet_iopath
+from .defaults import DEFAULTS, unused_nodes
 from .files import read_text
 from .lazy import read_lazy
 
@@ -28,47 +29,13 @@ __all__ = [
     "shipped_configs",
 ]
 
-_KEYS: dict[str, Any] = {
-    "MODEL.PANET.RAMP_STEPS": 500,
-    "MODEL.PANET.BOTTOM_UP.BASE": "build_resnet_backbone",
-    "MODEL.PANET.BOTTOM_UP.RELU": True,
-    "MODEL.PANET.POOLING.BRANCHES": ("box", "mask", "keypoint"),
-    "MODEL.PANET.POOLING.FUSION": "max",
-    "MODEL.PANET.POOLING.FUSE_AFTER_FIRST_LAYER": True,
-    "MODEL.PANET.POOLING.SHARED": False,
-    "MODEL.PANET.POOLING.INCLUSIVE_BOXES": False,
-    "MODEL.PANET.BOX_HEAD.FC_NORM": "",
-    "MODEL.PANET.MASK_FC.AFTER_CONV": 3,
-    "MODEL.PANET.MASK_FC.CONV_DIMS": (256, 128),
-    "MODEL.PANET.MASK_FC.MERGE": "sum",
-    "MODEL.PANET.MASK_FC.RELU": True,
-    "MODEL.TIMM.NAME": "",
-    "MODEL.TIMM.FREEZE_BN": True,
-    "MODEL.TIMM.ARGUMENTS": [],
-    "DATASETS.MASKS": "",
-    "DATASETS.HOLDOUT": 0.0,
-    "INPUT.LARGE_SCALE_JITTER.ENABLED": False,
-    "INPUT.LARGE_SCALE_JITTER.SCALES": (0.1, 2.0),
-    "INPUT.LARGE_SCALE_JITTER.SIZE": 0,
-    "SOLVER.OPTIMIZER": "SGD",
-    "SOLVER.ACCUMULATION_STEPS": 1,
-    "SOLVER.EMA_DECAY": 0.0,
-    "SOLVER.CHECKPOINTS_KEPT": 2,
-    "SOLVER.PATIENCE": 0,
-    "TEST.TILE.SIZE": 0,
-    "TEST.TILE.OVERLAP": 0.25,
-    "SPEED.ACCELERATE": True,
-    "SPEED.PRECISION": "auto",
-    "SPEED.COMPILE": False,
-}
-
 # Where the run happens says nothing about the model, and must not travel with it.
 _LOCAL_KEYS = ("MODEL.DEVICE",)
 
 
 def add_panet_config(cfg: CfgNode) -> None:
     """Add this package's keys to a detectron2 config. Keys that are already there are kept."""
-    for key, value in _KEYS.items():
+    for key, value in DEFAULTS.items():
         *parents, name = key.split(".")
         node = cfg
         for parent in parents:
@@ -209,9 +176,10 @@ def dump_config(cfg: CfgNode) -> str:
     """Plain YAML that both detectron2 versions load.
 
     Stock keys at their default are left out, since each version lacks some of the other's. Our
-    own keys are all written, so that a later change of default cannot alter a saved model.
+    keys that the model uses are all written, so that a later change of default cannot alter it.
     """
     stock = dict(flatten(get_cfg()))
+    stock |= {key: value for key, value in DEFAULTS.items() if key.startswith(unused_nodes(cfg))}
     stock["DATALOADER.FILTER_EMPTY_ANNOTATIONS"] = stock["VERSION"] = None
     tree: dict[str, Any] = {}
     for key, value in flatten(cfg):

@@ -6,7 +6,9 @@ import sys
 import zlib
 from pathlib import Path
 
+import cv2
 import numpy as np
+import pytest
 import torch
 from detectron2.structures import BitMasks, Boxes, Instances, Keypoints
 from detectron2.utils.events import EventStorage
@@ -17,6 +19,8 @@ ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ENVIRONMENT = {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"}
 PANET = [sys.executable, str(ROOT / "panet_cli.py")]
+
+needs_contrib = pytest.mark.skipif(not hasattr(cv2, "ximgproc"), reason="needs OpenCV contrib")
 
 NARROW = {
     "MODEL.WEIGHTS": "",
@@ -56,6 +60,16 @@ def pairs(settings):
 
 def tiny_config(settings=None, name="quick/panet"):
     return load_config(name, pairs(TINY | (settings or {})))
+
+
+SMALL_SOLO = TINY | {"MODEL.SOLO.NUM_CLASSES": 3, "MODEL.SOLO.NUM_CONVS": 3}
+SMALL_SOLO |= {f"MODEL.SOLO.{key}_DIM": 32 for key in ("CONV", "KERNEL", "MASK_FEATURE")}
+SMALL_STLNET = TINY | {"MODEL.SEM_SEG_HEAD.CONVS_DIM": 16, "MODEL.SEM_SEG_HEAD.NUM_CLASSES": 4}
+SMALL_STLNET |= {"INPUT.CROP.SIZE": [96, 96], "SOLVER.IMS_PER_BATCH": 2}
+
+
+def solo_config(name, settings=None):
+    return load_config(f"quick/{name}", pairs(SMALL_SOLO | (settings or {})))
 
 
 def batch(objects=(2, 1), size=(64, 96), seed=0):

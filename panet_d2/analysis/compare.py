@@ -1,7 +1,6 @@
 """Models side by side on one validation set: accuracy with intervals, errors and cost."""
 
 import re
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,29 +10,32 @@ from detectron2.config import CfgNode
 
 from ..config import flatten
 from ..data.dataset import Dataset
+from ..data.semantic import as_task
 from ..engine.build import load_model
 from ..engine.detections import Detection
 from ..engine.evaluation import detect_all
 from ..engine.fit import room_for_objects
 from ..engine.onnx_model import is_onnx
 from ..engine.run_folder import RunFolder
-from ..engine.scoring import read_results, tasks_of
+from ..engine.scoring import main_metric, read_results, tasks_of
+from ..modeling.families import Family, family_of
 from ..progress import progress_bar
 from ..weights.checkpoint import read_checkpoint
 from .bench import describe_machine
-from .errors import KINDS, image_errors
+from .errors import image_errors
 from .inspection import level_shares, measure_costs
 from .intervals import difference
 from .resampling import bootstrap_weights, resampled_scores
 
-__all__ = ["Entry", "Run", "compare", "load_run"]
+__all__ = ["Entry", "Run", "common_task", "compare", "load_run"]
 
 _EXAMPLES = 3
 # Settings that move AP or its meaning, and are no part of what PANet changes.
 _MUST_MATCH = re.compile(
     r"INPUT\.|TEST\.(AUG|DETECTIONS)|DATASETS\.(TRAIN|HOLDOUT)|SOLVER\.(?!CHECKPOINT)"
-    r"|MODEL\.(WEIGHTS|META_|BACKBONE\.FREEZE|RESNETS|TIMM|FPN|RPN|ANCHOR|ROI_\w+\.(?!NAME))"
+    r"|MODEL\.(WEIGHTS|BACKBONE\.FREEZE|RESNETS|TIMM|FPN|RPN|ANCHOR|ROI_\w+\.(?!NAME))"
 )
+_ONE_FAMILY = re.compile(r"MODEL\.(RPN|ANCHOR|ROI_)")
 
 
 @dataclass
@@ -47,6 +49,11 @@ class Run:
     training_seconds: float | None = None
     metrics: list[dict[str, float]] = field(default_factory=list)
     level_shares: dict[str, list[float]] | None = None
+    family: Family | None = None
+
+    @property
+    def confident(self) -> float:
+        return self.family.confident if self.family else 0.5
 
 
 @dataclass
@@ -67,7 +74,8 @@ def load_run(
         )
     if is_onnx(source):
         model, card = load_model(source)
-        return Run(str(source), detect_all(model, card, dataset), card.cfg.MODEL.MASK_ON)
+        found = detect_all(model, card, dataset)
+        return Run(str(source), found, card.cfg.MODEL.MASK_ON, family=family_of(card.cfg))
     checkpoint = read_checkpoint(source)
     model, card = load_model(
         checkpoint,
@@ -84,7 +92,18 @@ def load_run(
         (checkpoint.training or {}).get("seconds"),
         RunFolder(Path(checkpoint.path).parent).metrics(),
         level_shares(model, card.cfg, dataset.records),
+        family_of(card.cfg),
     )
+
+
+def common_task(entries: list[Entry], dataset: Dataset) -> Dataset:
+    """The dataset as all of these models see it."""
+    kinds = {
+        run.family.semantic if run.family else dataset.semantic for e in entries for run in e.runs
+    }
+    if len(kinds) > 1:
+        raise ValueError("Some of these label pixels and others find objects; no score fits both")
+    return as_task(dataset, semantic=kinds.pop())
 
 
 def compare(entries: list[Entry], dataset: Dataset, *, resamples: int = 1000) -> dict[str, Any]:
@@ -114,13 +133,15 @@ def compare(entries: list[Entry], dataset: Dataset, *, resamples: int = 1000) ->
     for entry in entries:
         errors = [
             [
-                image_errors(record, found, masks)
+                image_errors(
+                    dataset, record, [d for d in found if d["score"] >= run.confident], masks
+                )
                 for record, found in zip(dataset.records, run.detections, strict=True)
             ]
             for run in entry.runs
         ]
         quality.append(np.array([value for _, value in errors[0]]))
-        totals = sum((counts for run in errors for counts, _ in run), Counter())
+        counts = [own for run in errors for own, _ in run]
         seconds = [run.training_seconds for run in entry.runs if run.training_seconds]
         curves = [scored[id(run)][tasks[0]].precision for run in entry.runs]
         models.append(
@@ -130,7 +151,7 @@ def compare(entries: list[Entry], dataset: Dataset, *, resamples: int = 1000) ->
                 "scores": {
                     t: {k: float(samples(entry, t, k)[:, 0].mean()) for k in keys[t]} for t in tasks
                 },
-                "by_seed": {t: samples(entry, t, "AP")[:, 0].tolist() for t in tasks},
+                "by_seed": {t: samples(entry, t, main_metric(t))[:, 0].tolist() for t in tasks},
                 "differences": {
                     t: {
                         k: difference(samples(entry, t, k), samples(entries[0], t, k))
@@ -139,7 +160,7 @@ def compare(entries: list[Entry], dataset: Dataset, *, resamples: int = 1000) ->
                     for t in tasks
                     if entry is not entries[0]
                 },
-                "errors": {kind: totals[kind] / len(entry.runs) for kind in KINDS},
+                "errors": {k: sum(own[k] for own in counts) / len(entry.runs) for k in counts[0]},
                 "precision": {
                     iou: np.mean([c[iou] for c in curves], 0).tolist() for iou in curves[0]
                 },
@@ -169,7 +190,7 @@ def compare(entries: list[Entry], dataset: Dataset, *, resamples: int = 1000) ->
 def _learning(run: Run, task: str) -> dict[str, list]:
     return {
         name: [(row["iteration"] + 1, row[key]) for row in run.metrics if key in row]
-        for name, key in (("loss", "total_loss"), ("AP", f"{task}/AP"))
+        for name, key in (("loss", "total_loss"), ("score", f"{task}/{main_metric(task)}"))
     }
 
 
@@ -214,5 +235,6 @@ def _caveats(entries: list[Entry]) -> list[str]:
             f"Unfair: {key} is {value} for {entry.name}, {reference[key]} for {entries[0].name}."
             for key, value in flatten(run.cfg)
             if _MUST_MATCH.match(key) and reference.get(key, value) != value
+            if run.family == entries[0].runs[0].family or not _ONE_FAMILY.match(key)
         ]
     return notes

@@ -4,28 +4,47 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 import pycocotools.mask as mask_util
 
-from ..data.dataset import Record
+from ..data.dataset import Dataset, Record
 from ..engine.detections import Detection
+from ..engine.pixel_scoring import label_maps
 from ..layers.rle import to_rle
 
-__all__ = ["CONFIDENT", "KINDS", "image_errors"]
+__all__ = ["image_errors"]
 
-CONFIDENT = 0.5
-KINDS = ("correct", "class", "localisation", "duplicate", "background", "missed")
+_KINDS = ("correct", "class", "localisation", "duplicate", "background", "missed")
 _MATCH, _TOUCH = 0.5, 0.1
 
 
 def image_errors(
+    dataset: Dataset, record: Record, detections: Sequence[Detection], masks: bool
+) -> tuple[dict[str, float], float]:
+    """The count of each kind of outcome, and the image's quality from 0 to 1."""
+    if dataset.semantic:
+        return _pixel_errors(*label_maps(dataset, record, detections), len(dataset.classes))
+    counts, quality = _object_errors(record, detections, masks)
+    return {kind: counts[kind] for kind in _KINDS}, quality
+
+
+def _pixel_errors(
+    truth: np.ndarray, predicted: np.ndarray, void: int
+) -> tuple[dict[str, float], float]:
+    """In thousands of pixels. The quality is the share that is right."""
+    edges = cv2.morphologyEx(truth.astype(np.int16), cv2.MORPH_GRADIENT, np.ones((7, 7))) > 0
+    right, labelled = truth == predicted, truth != void
+    kinds = {"correct": right, "at a border": ~right & edges, "elsewhere": ~right & ~edges}
+    counts = {kind: np.count_nonzero(pixels & labelled) / 1000 for kind, pixels in kinds.items()}
+    return counts, counts["correct"] / (sum(counts.values()) or 1)
+
+
+def _object_errors(
     record: Record, detections: Sequence[Detection], masks: bool
 ) -> tuple[Counter, float]:
-    """The count of each of ``KINDS``, and the image's quality from 0 to 1.
-
-    That is panoptic quality: the matches' summed IoU over matches + (false + unmatched) / 2.
-    """
-    found = sorted((d for d in detections if d["score"] >= CONFIDENT), key=lambda d: -d["score"])
+    """Quality is panoptic: the matches' summed IoU over matches + (false + unmatched) / 2."""
+    found = sorted(detections, key=lambda d: -d["score"])
     truths: list[Any] = [
         *record["annotations"],
         *({**a, "iscrowd": 1} for a in record.get("ignored", ())),

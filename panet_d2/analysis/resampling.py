@@ -1,4 +1,4 @@
-"""COCO's AP on resampled validation sets, from detections that are matched only once."""
+"""COCO's AP, or mIoU, on resampled validation sets, from detections that are matched only once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from ..data.dataset import Dataset
 from ..engine.detections import Detection
+from ..engine.pixel_scoring import pixel_counts, pixel_scores
 from ..engine.scoring import match_detections
 
 __all__ = ["Resampled", "bootstrap_weights", "resampled_scores"]
@@ -36,7 +37,10 @@ def resampled_scores(
     weights: np.ndarray,
     cap: int = 0,
 ) -> Resampled:
-    """``task`` is "bbox", "segm" or "boundary". Row i of ``weights`` is the i-th image by id."""
+    """``task`` is "bbox", "segm", "boundary" or "sem_seg". ``weights`` has a row an image."""
+    if task == "sem_seg":
+        totals = np.tensordot(weights.T, pixel_counts(dataset, detections), 1)
+        return Resampled(pixel_scores(totals, dataset.classes), {})
     matches = match_detections(dataset, detections, task, cap=cap, keep_matches=True)
     images, classes, table = len(dataset.records), len(dataset.classes), torch.from_numpy(weights)
     ap = np.full(

@@ -6,6 +6,7 @@ from detectron2.config import CfgNode
 
 from ..config import apply_overrides
 from ..lazy import lazy_of
+from ..modeling.families import family_of
 from ..modeling.upgrade import upgrade_config, without_panet
 
 __all__ = ["variants"]
@@ -21,19 +22,40 @@ _FUSIONS: dict[str, dict[str, Any]] = {
 
 
 def variants(cfg: CfgNode, *, ablate: bool, fusions: bool) -> dict[str, CfgNode]:
-    """The baseline first, then PANet, then the paper's steps and fusion variants if asked."""
+    """The baseline first, then the model, then the paper's steps and fusion variants if asked."""
     if lazy_of(cfg):
         raise ValueError("Training a matched pair needs a YAML config")
+    if cfg.MODEL.SEM_SEG_HEAD.NAME == "STLNetHead":
+        steps = {
+            "+ low-level features": {"TEM.ENABLED": False, "PTFEM.ENABLED": False},
+            "+ TEM alone": {"PTFEM.ENABLED": False},
+            "+ PTFEM alone": {"TEM.ENABLED": False},
+        }
+        pair = {"Baseline": {"TEXTURE.ENABLED": False}, "STLNet": {"TEXTURE.ENABLED": True}}
+        return _edited(cfg, "STLNET", pair | (steps if ablate else {}))
+    if family_of(cfg).name == "classic R-CNN":
+        pair = {"Not fine-tuned": {"FINE_TUNE": False}, "Fine-tuned": {"FINE_TUNE": True}}
+        return _edited(cfg, "CLASSIC_RCNN", pair)
+    return _panet_variants(cfg, ablate, fusions)
+
+
+def _edited(cfg: CfgNode, node: str, edits: dict[str, dict[str, Any]]) -> dict[str, CfgNode]:
+    copies = {name: cfg.clone() for name in edits}
+    for name, settings in edits.items():
+        apply_overrides(copies[name], {f"MODEL.{node}.{k}": v for k, v in settings.items()})
+    return copies
+
+
+def _panet_variants(cfg: CfgNode, ablate: bool, fusions: bool) -> dict[str, CfgNode]:
     panet = cfg if without_panet(cfg) != cfg else upgrade_config(cfg)
     baseline = without_panet(panet)
+    if family_of(cfg).name != "R-CNN":  # Of PANet's parts, it can take the neck alone.
+        return {"On FPN": baseline, "On PAFPN": panet}
     chosen = {"Mask R-CNN" if cfg.MODEL.MASK_ON else "Baseline": baseline, "PANet": panet}
     steps = {"+ bottom-up path": ["neck"], "+ adaptive pooling": ["neck", "pooling"]}
     extra = {name: upgrade_config(baseline, parts) for name, parts in steps.items() if ablate}
     for name, settings in _FUSIONS.items() if fusions else ():
         has_conv = settings.get("MASK_FC.AFTER_CONV", 0) <= cfg.MODEL.ROI_MASK_HEAD.NUM_CONV
         if has_conv and (cfg.MODEL.MASK_ON or "branch" not in name):
-            variant = extra[f"PANet, {name}"] = panet.clone()
-            apply_overrides(
-                variant, {f"MODEL.PANET.{key}": value for key, value in settings.items()}
-            )
+            extra |= _edited(panet, "PANET", {f"PANet, {name}": settings})
     return chosen | {name: variant for name, variant in extra.items() if variant != panet}

@@ -19,6 +19,7 @@ from ..data.synthetic import generate_shapes
 from ..engine.detections import detect, model_input
 from ..engine.onnx_model import OnnxModel, is_onnx
 from ..engine.run_folder import to_json
+from ..modeling.families import family_of
 from ..weights.checkpoint import read_checkpoint
 from ..weights.settings import describe
 
@@ -46,7 +47,10 @@ def run(args: Namespace) -> None:
         raise ValueError(f"{weights} carries no config; give its --config")
     cfg = exported.source_cfg if exported else card.cfg if card else load_config(source)
     apply_overrides(cfg, parse_overrides(args.settings))
-    names = args.models or list(CONTENDERS)
+    # Only another instance segmentor is a peer of Mask R-CNN.
+    names = (
+        args.models or list(CONTENDERS)[: None if family_of(cfg).name in ("R-CNN", "SOLO") else 2]
+    )
     if unknown := set(names) - set(CONTENDERS):
         raise ValueError(f"--models has {sorted(unknown)}; choose from {list(CONTENDERS)}")
     runs = args.runs or (3 if cfg.MODEL.DEVICE == "cpu" else 10)

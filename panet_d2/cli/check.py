@@ -38,18 +38,24 @@ def run(args: Namespace) -> int:
 
 def _print_summary(summary: dict) -> None:
     splits = ", ".join(f"{count} {name}" for name, count in summary["splits"].items())
-    print(
-        f"{summary['source']}\n{summary['images']} images{f' ({splits})' if splits else ''}, "
-        f"{summary['instances']} instances ({summary['masks']} with masks, up to "
-        f"{summary['most_instances_in_an_image']} an image), "
-        f"{summary['crowd_regions']} crowd regions"
-    )
-    for key, title in (("image_short_side", "Image short side"), ("object_size", "Object size")):
+    print(f"{summary['source']}\n{summary['images']} images{f' ({splits})' if splits else ''}")
+    spreads = {"image_short_side": "Image short side"}
+    table = [["class", "instances"], *(r for r in summary["instances_per_class"].items() if r[1])]
+    if summary["semantic"]:
+        shares = summary["pixel_share_per_class"]
+        table = [["class", "pixels"], *((name, f"{share:.1%}") for name, share in shares.items())]
+        print(f"Semantic labels, {1 - sum(shares.values()):.1%} of them void")
+    else:
+        spreads["object_size"] = "Object size"
+        print(
+            "{instances} instances ({masks} with masks, up to {most_instances_in_an_image} an "
+            "image), {crowd_regions} crowd regions".format(**summary)
+        )
+    for key, title in spreads.items():
         if summary[key]:
             print("{}: {min:g} to {max:g} px, median {median:g}".format(title, **summary[key]))
-    used = [row for row in summary["instances_per_class"].items() if row[1]]
-    if used:
-        print(f"\n{tabulate(used, ['class', 'instances'], disable_numparse=[0])}\n")
+    if len(table) > 1:
+        print(f"\n{tabulate(table, 'firstrow', disable_numparse=[0])}\n")
     for finding in summary["findings"]:
         print(f"{finding['severity']}: {Finding(**finding)}")
     print("The data is usable." if summary["usable"] else "The data is not usable.")

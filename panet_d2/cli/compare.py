@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from ..analysis.compare import Entry, compare, load_run
+from ..analysis.compare import Entry, common_task, compare, load_run
 from ..analysis.variants import variants
 from ..config import dump_config, flatten, load_config, parse_overrides
 from ..data.dataset import Dataset
 from ..data.splits import read_checked
+from ..engine.fit import fit_to_data
 from ..engine.recipe import prepare
 from ..engine.run_folder import to_json
 from ..files import write_text
@@ -61,6 +62,7 @@ def run(args: Namespace) -> int:
         Entry(name, [load_run(p, dataset, overrides, cfg) for p in own])
         for name, own in sources.items()
     ]
+    dataset = common_task(entries, dataset)
     report = compare(entries, dataset, resamples=args.resamples)
     if args.data and args.jobs > 1:
         report["caveats"].append(
@@ -93,6 +95,7 @@ def _plan(
 ) -> tuple[Dataset, dict[str, list[Path]]]:
     """Write each run's config beside its folder. Returns the validation set and the folders."""
     cfg, splits = prepare(args.config, overrides | data_overrides(args, overrides), args.epochs)
+    fit_to_data(cfg, splits, overrides)  # Once, so that the variants cannot differ in it.
     if not splits.val:
         raise ValueError("There is no validation data to compare on; give --val")
     cfg.TEST.EVAL_PERIOD = cfg.TEST.EVAL_PERIOD or -(-cfg.SOLVER.MAX_ITER // 4)

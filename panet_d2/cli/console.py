@@ -75,7 +75,7 @@ def print_scores(scores: Scores) -> None:
     """A row for each figure that has objects behind it, and a column for each task."""
     rows = [
         [key, *(task.get(key) for task in scores.values())]
-        for key, value in scores["bbox"].items()
+        for key, value in next(iter(scores.values())).items()
         if not math.isnan(value)
     ]
     print(tabulate(rows, ["", *scores], floatfmt=".1f", missingval="-"))

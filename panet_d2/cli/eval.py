@@ -10,6 +10,7 @@ from detectron2.utils import comm
 
 from ..config import load_config, parse_overrides
 from ..data.dataset import Dataset
+from ..data.semantic import as_task
 from ..data.splits import match_classes, read_checked, read_splits
 from ..engine.build import load_model
 from ..engine.evaluation import evaluate
@@ -17,6 +18,7 @@ from ..engine.fit import room_for_objects
 from ..engine.run_folder import RunFolder, to_json
 from ..engine.scoring import Scores, read_results, score, tasks_of
 from ..files import write_text
+from ..modeling.families import family_of
 from . import console
 
 __all__ = ["evaluate_config", "run"]
@@ -33,12 +35,13 @@ def run(args: Namespace) -> None:
         found = [detection for listed in detections for detection in listed]
         masks = all("segmentation" in detection for detection in found)
         keypoints = bool(found) and all("keypoints" in detection for detection in found)
-        scores = score(dataset, detections, tasks_of(dataset, masks, keypoints))
+        scores = score(dataset, detections, tasks_of(dataset, masks, keypoints), voc=args.voc)
     else:
         overrides = parse_overrides(args.settings) | (
             {"TEST.AUG.ENABLED": True} if args.tta else {}
         )
         overrides |= {"TEST.TILE.SIZE": args.tile} if args.tile else {}
+        overrides |= {"TEST.VOC_MAP": True} if args.voc else {}
         cfg = load_config(args.config, overrides) if args.config else None
         scores = _score_model(args.model, dataset, cfg, overrides)
     if args.json:
@@ -49,10 +52,12 @@ def run(args: Namespace) -> None:
 
 def _training_classes(cfg: CfgNode) -> list[str]:
     """The names behind the outputs of a checkpoint that carries none."""
+    semantic = family_of(cfg).semantic
+    listed = "stuff_classes" if semantic else "thing_classes"
     for name in cfg.DATASETS.TRAIN[:1]:
-        if name in DatasetCatalog and (classes := MetadataCatalog.get(name).get("thing_classes")):
+        if name in DatasetCatalog and (classes := MetadataCatalog.get(name).get(listed)):
             return classes
-        return read_checked(name, cfg.DATASETS.MASKS).classes
+        return as_task(read_checked(name, cfg.DATASETS.MASKS), semantic=semantic).classes
     return []
 
 
@@ -66,6 +71,7 @@ def _score_model(
         classes=lambda cfg: _training_classes(cfg) or dataset.classes,
         adapt=lambda cfg: room_for_objects(cfg, [dataset]),
     )
+    dataset = as_task(dataset, semantic=family_of(card.cfg).semantic)
     match_classes(card.classes, dataset, warn=True)
     return evaluate(model, card, dataset)
 

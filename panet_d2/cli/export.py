@@ -11,10 +11,10 @@ from ..data.mapper import read_record_image
 from ..data.splits import read_checked
 from ..engine.build import load_model
 from ..engine.evaluation import evaluate
-from ..engine.hooks import headline
 from ..engine.onnx_model import OnnxModel, is_onnx
+from ..engine.scoring import headline
+from ..export import as_graph
 from ..export.files import quantize, write_onnx, write_torchscript
-from ..export.graph import ExportedRCNN
 from ..export.verify import verify
 
 __all__ = ["run"]
@@ -41,7 +41,7 @@ def run(args: Namespace) -> None:
     whole = {"TEST.AUG.ENABLED": False, "TEST.TILE.SIZE": 0}
     cfg = load_config(args.config) if args.config else None
     model, card = load_model(args.model, parse_overrides(args.settings) | plain | whole, cfg=cfg)
-    graph = ExportedRCNN(model, card.cfg, mask_grids=args.mask_grids).eval()
+    graph = as_graph(model, card.cfg, mask_grids=args.mask_grids)
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export", dir=output.parent) as scratch:
         draft = Path(scratch, output.name)

@@ -1,6 +1,7 @@
 """``panet predict``."""
 
 import logging
+import math
 from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,8 +19,6 @@ from ..report.outputs import FOLDERS, WRITERS
 __all__ = ["run"]
 
 logger = logging.getLogger(__name__)
-# Results keep the model's own low threshold, which scoring needs; people want fewer.
-_FOR_PEOPLE = 0.5
 
 
 def _one_ahead(items: Iterator[Any], thread: ThreadPoolExecutor) -> Iterator[Any]:
@@ -31,16 +30,12 @@ def _one_ahead(items: Iterator[Any], thread: ThreadPoolExecutor) -> Iterator[Any
 
 def _predictor(args: Namespace) -> Predictor:
     settings = ["TEST.TILE.SIZE", args.tile] * bool(args.tile)
-    if args.threshold is not None:
-        if not 0 <= args.threshold <= 1:
-            raise ValueError(f"--threshold is {args.threshold}; it must be from 0 to 1")
-        settings += ["MODEL.ROI_HEADS.SCORE_THRESH_TEST", args.threshold]
     cfg = load_config(args.config) if args.config else None
-    predictor = Predictor(args.model, [*settings, *args.settings], cfg=cfg)
+    predictor = Predictor(
+        args.model, [*settings, *args.settings], cfg=cfg, threshold=args.threshold
+    )
     if unknown := set(args.classes or ()) - set(predictor.classes):
         raise ValueError(f"--classes has {sorted(unknown)}; the model's are {predictor.classes}")
-    if "label-maps" in args.save and not predictor.cfg.MODEL.MASK_ON:
-        raise ValueError("--save label-maps needs a model that predicts masks")
     return predictor
 
 
@@ -53,15 +48,14 @@ def run(args: Namespace) -> int:
     wanted = {
         index for index, name in enumerate(predictor.classes) if name in (args.classes or [name])
     }
-    floors = dict.fromkeys(args.save, args.threshold or 0)
-    if args.threshold is None:
-        floors |= {name: _FOR_PEOPLE for name in floors if name != "results"}
+    saved = args.save or ["overlays", "results", *["label-maps"] * predictor.family.semantic]
+    # Results keep the model's own low threshold, which scoring needs; people want fewer.
+    for_people = predictor.family.confident if args.threshold is None else -math.inf
+    floors = {name: -math.inf if name == "results" else for_people for name in saved}
     output.mkdir(parents=True, exist_ok=True)
     done = failures = objects = 0
     with ExitStack() as stack:
-        writers = {
-            name: stack.enter_context(WRITERS[name](output, predictor.card)) for name in floors
-        }
+        writers = {name: stack.enter_context(WRITERS[name](output, predictor)) for name in floors}
         reading, writing = (stack.enter_context(ThreadPoolExecutor(1)) for _ in range(2))
 
         def write(frame: Frame, detections: list[Detection]) -> None:
@@ -76,7 +70,8 @@ def run(args: Namespace) -> int:
                     logger.error("%s", frame)
                     failures += 1
                     continue
-                detections = [d for d in predictor.detect(frame.bgr) if d["class_index"] in wanted]
+                found = predictor.detect(frame.bgr, str(frame.source.path))
+                detections = [d for d in found if d["class_index"] in wanted]
                 written.result()  # At most one frame waits, so memory stays flat.
                 written = writing.submit(write, frame, detections)
                 objects += sum(d["score"] >= max(floors.values()) for d in detections)
@@ -86,5 +81,6 @@ def run(args: Namespace) -> int:
             logger.warning("Stopped; the outputs hold the images that were done")
             status = 130
         written.result()
-    logger.info("%d objects in %d images; see %s", objects, done, output)
+    kind = "class areas" if predictor.family.semantic else "objects"
+    logger.info("%d %s in %d images; see %s", objects, kind, done, output)
     return status

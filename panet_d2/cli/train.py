@@ -14,7 +14,9 @@ from ..config import parse_overrides
 from ..engine import recipe
 from ..engine.distributed import launch
 from ..engine.run_folder import RunFolder
+from ..engine.staged import StagedTrainer
 from ..engine.trainer import PANetTrainer
+from ..modeling.families import family_of
 from ..report.curves import plot_curves
 from . import console
 
@@ -64,7 +66,14 @@ def run(args: Namespace) -> int:
         config = saved
         for key in () if args.val else {"DATASETS.TEST", "DATASETS.HOLDOUT"} - set(given):
             overrides.pop(key, None)
-    work = functools.partial(train, config, overrides, resume=args.resume, epochs=args.epochs)
+    work = functools.partial(
+        train,
+        config,
+        overrides,
+        resume=args.resume,
+        epochs=args.epochs,
+        model=None if config == saved else args.model,
+    )
     return in_processes(work, args, config, overrides)
 
 
@@ -87,13 +96,16 @@ def train(
     *,
     resume: bool,
     epochs: float | None = None,
+    model: str | None = None,
     quiet: bool = False,
 ) -> None:
     """Train from a config, or with none, from a recipe chosen for the hardware and the data."""
     if not resume:  # Before the data is read, which can take a minute.
         RunFolder(recipe.starting_config(config, overrides).OUTPUT_DIR).require_unused()
-    cfg, splits = recipe.prepare(config, overrides, epochs)
-    trainer = PANetTrainer(cfg, splits, explicit=overrides)
+    cfg, splits = recipe.prepare(config, overrides, epochs, model)
+    trainer = (StagedTrainer if family_of(cfg).name == "classic R-CNN" else PANetTrainer)(
+        cfg, splits, explicit=overrides
+    )
     trainer.resume_or_load(resume)
     trainer.register_hooks([_Curves()])
     folder = trainer.folder.path
@@ -102,12 +114,14 @@ def train(
     logger.info("Settings are saved as %s, and the full log as log.txt", folder / "config.yaml")
     results = trainer.train()
     if comm.is_main_process() and not quiet:
-        for title, scores in ({"": results} if "bbox" in results else results).items():
+        for title, scores in ({"": results} if len(splits.val) == 1 else results).items():
             print(title, end="\n" * bool(title))
             console.print_scores(scores)
         state = trainer.validation.state
         best = state["best_step"] not in (0, trainer.steps_done)
         note = (
-            f"; the best was step {state['best_step']}, with AP {state['best']:.1f}" if best else ""
+            f"; the best was step {state['best_step']}, which scored {state['best']:.1f}"
+            if best
+            else ""
         )
         logger.info("Done after %d steps%s. The model is in %s", trainer.steps_done, note, folder)

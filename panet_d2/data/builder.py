@@ -9,9 +9,10 @@ from typing import Any
 
 from detectron2.structures import BoxMode
 
+from ..layers.rle import damaged_rles
 from .dataset import Annotation, Dataset, Finding, Record, Severity
 from .images import image_header
-from .shapes import clip_box, damaged_rles, normal_polygons, normal_rle, rle_box, whole_number
+from .shapes import clip_box, normal_polygons, normal_rle, rle_box, whole_number
 
 __all__ = ["MALFORMED", "DatasetBuilder"]
 
@@ -187,7 +188,9 @@ class DatasetBuilder:
                 self.report("fault", "Damaged RLE masks", self._unchecked[index][1])
             self._unchecked.clear()
 
-    def finish(self, *, sort_classes: bool = False, named: bool = True) -> Dataset:
+    def finish(
+        self, *, sort_classes: bool = False, named: bool = True, semantic: bool = False
+    ) -> Dataset:
         """``sort_classes`` is for formats that have no list of classes."""
         self._check_rle(None)
         annotations = [a for record in self.records for a in record["annotations"]]
@@ -205,4 +208,6 @@ class DatasetBuilder:
                 annotation["category_id"] = moved[annotation["category_id"]]
         ids = self._category_ids or {index + 1: index for index in range(len(classes))}
         findings = list(self._findings.values())
-        return Dataset(self.source, self.records, classes, ids, findings, self.metadata, named)
+        return Dataset(
+            self.source, self.records, classes, ids, findings, self.metadata, named, semantic
+        )

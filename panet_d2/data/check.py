@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .dataset import Dataset, Finding
+from .dataset import Dataset, Finding, annotation_area
 
 __all__ = ["object_sides", "summarize"]
 
@@ -54,6 +54,14 @@ def _observations(dataset: Dataset, counts: Counter) -> list[Finding]:
     return findings
 
 
+def _pixel_shares(dataset: Dataset) -> dict[str, float]:
+    shares = dict.fromkeys(dataset.classes, 0.0)
+    total = sum(record["height"] * record["width"] for record in dataset.records)
+    for annotation in dataset.objects():
+        shares[dataset.classes[annotation["category_id"]]] += annotation_area(annotation) / total
+    return shares
+
+
 def summarize(dataset: Dataset) -> dict[str, Any]:
     """Counts, classes, sizes and findings, ready for JSON."""
     objects = dataset.objects()
@@ -69,8 +77,10 @@ def summarize(dataset: Dataset) -> dict[str, Any]:
         "masks": sum("segmentation" in annotation for annotation in objects),
         "crowd_regions": sum(len(r["annotations"]) for r in dataset.records) - len(objects),
         "most_instances_in_an_image": dataset.most_objects(),
+        "semantic": dataset.semantic,
         "classes": dataset.classes,
         "instances_per_class": {name: counts[i] for i, name in enumerate(dataset.classes)},
+        **({"pixel_share_per_class": _pixel_shares(dataset)} if dataset.semantic else {}),
         "image_short_side": _spread([min(r["height"], r["width"]) for r in dataset.records]),
         "object_size": _spread(sizes),
         "findings": [dataclasses.asdict(finding) for finding in findings],

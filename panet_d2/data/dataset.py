@@ -22,6 +22,7 @@ class Annotation(TypedDict):
     iscrowd: int
     segmentation: NotRequired[Any]  # a list of polygons, or compressed RLE
     keypoints: NotRequired[list[float]]
+    difficult: NotRequired[bool]  # VOC's flag, which only VOC's mAP heeds
 
 
 class Record(TypedDict):
@@ -66,6 +67,7 @@ class Dataset:
     findings: list[Finding] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)  # for detectron2's MetadataCatalog
     named: bool = True  # False where the format has no class names
+    semantic: bool = False  # Its masks are classes' areas; pixels in none of them are void.
 
     @property
     def class_ids(self) -> list[Any]:

@@ -1,13 +1,15 @@
 """From a record to a model's input."""
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import cv2
 import numpy as np
 import pycocotools.mask as mask_util
 import torch
-from detectron2.config import CfgNode, instantiate
+from detectron2.config import CfgNode, configurable, instantiate
 from detectron2.data import DatasetMapper
 from detectron2.data import detection_utils as utils
 from detectron2.data import transforms as T
@@ -17,7 +19,9 @@ from ..layers.polygon_masks import BatchedPolygonMasks
 from ..layers.rectangle_masks import RectangleMasks
 from ..layers.rle import from_bitmap, rectangles, to_rle
 from ..lazy import lazy_of
+from ..modeling.families import family_of
 from .images import read_image
+from .semantic import BACKGROUND, label_map
 
 __all__ = [
     "RecordMapper",
@@ -71,6 +75,14 @@ def flipped_keypoint_order(metadata: dict[str, Any]) -> list[int]:
 class RecordMapper(DatasetMapper):
     """The stock mapper's augmentations, with our image reading and masks that stay compact."""
 
+    @configurable
+    def __init__(
+        self, *, paint: Callable | None = None, objects: bool = True, **stock: Any
+    ) -> None:
+        """``paint`` gives a record's label map, and ``objects`` adds its instances."""
+        super().__init__(**stock)
+        self.paint, self.objects = paint, objects
+
     @classmethod
     def from_config(
         cls, cfg: CfgNode, is_train: bool = True, metadata: dict | None = None
@@ -87,13 +99,21 @@ class RecordMapper(DatasetMapper):
                 raise ValueError("dataloader.train.mapper must be detectron2's DatasetMapper")
             arguments["augmentations"] = instantiate(mapper.augmentations)
             arguments["recompute_boxes"] = mapper.get("recompute_boxes", False)
+        dense = family_of(cfg).name == "semantic"
+        if dense:
+            void, background = cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE, (metadata or {}).get(BACKGROUND)
+            arguments["paint"] = functools.partial(label_map, void=void, background=background)
+            arguments["objects"] = False
+            if is_train and cfg.INPUT.CROP.ENABLED:  # As in DeepLab, the crop follows the resize.
+                arguments["augmentations"][:2] = arguments["augmentations"][1::-1]
         jitter = cfg.INPUT.LARGE_SCALE_JITTER
         if is_train and jitter.ENABLED:
             size = jitter.SIZE or max(cfg.INPUT.MIN_SIZE_TRAIN)
             arguments["recompute_boxes"] = cfg.MODEL.MASK_ON
             arguments["augmentations"] = [
                 T.ResizeScale(*jitter.SCALES, size, size),
-                T.FixedSizeCrop((size, size)),
+                # Padding would add labels, with a value that differs between versions.
+                T.RandomCrop("absolute", (size, size)) if dense else T.FixedSizeCrop((size, size)),
                 *(a for a in arguments["augmentations"] if isinstance(a, T.RandomFlip)),
             ]
         return arguments
@@ -102,6 +122,9 @@ class RecordMapper(DatasetMapper):
         item = {key: value for key, value in record.items() if key != "annotations"}
         regions = item.pop("sem_seg_file_name", None)
         regions = utils.read_image(regions, "L").squeeze(2) if regions and self.is_train else None
+        if self.paint and self.is_train:
+            labels = self.paint(record)
+            regions = labels if labels.dtype == np.uint8 else labels.astype(np.float32)
         picture = T.AugInput(read_record_image(record), sem_seg=regions)
         transforms = self.augmentations(picture)
         size = picture.image.shape[:2]
@@ -110,7 +133,7 @@ class RecordMapper(DatasetMapper):
             item["sem_seg"] = torch.from_numpy(picture.sem_seg.astype(np.int64))
         if self.proposal_topk is not None:
             utils.transform_proposals(item, size, transforms, proposal_topk=self.proposal_topk)
-        if self.is_train:
+        if self.is_train and self.objects:
             item["instances"] = self._targets(record, transforms, size)
         return item
 

@@ -17,6 +17,8 @@ def merge_datasets(parts: dict[str, Dataset]) -> Dataset:
     first, *rest = parts.values()
     if not rest:
         return first
+    if any(part.semantic != first.semantic for part in rest):
+        raise ValueError("Label maps of classes cannot be joined with a dataset of objects")
     classes = list(dict.fromkeys(name for part in parts.values() for name in part.classes))
     records = []
     for key, part in parts.items():
@@ -32,7 +34,9 @@ def merge_datasets(parts: dict[str, Dataset]) -> Dataset:
         ids[max((own for own in ids if isinstance(own, int)), default=0) + 1] = index
     findings = [finding for part in parts.values() for finding in part.findings]
     source = " and ".join(part.source for part in parts.values())
-    return Dataset(source, records, classes, ids, findings, first.metadata, first.named)
+    return Dataset(
+        source, records, classes, ids, findings, first.metadata, first.named, first.semantic
+    )
 
 
 def hold_out(dataset: Dataset, share: float) -> tuple[Dataset, Dataset]:

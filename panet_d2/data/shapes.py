@@ -10,7 +10,7 @@ import pycocotools.mask as mask_util
 
 from ..layers.rle import Rle, decode_counts, from_edges, to_rle
 
-__all__ = ["clip_box", "damaged_rles", "normal_polygons", "normal_rle", "rle_box", "whole_number"]
+__all__ = ["clip_box", "normal_polygons", "normal_rle", "rle_box", "whole_number"]
 
 Box = list[float]
 
@@ -45,13 +45,6 @@ def normal_rle(segmentation: dict[str, Any], height: int, width: int) -> Rle:
         raise ValueError(f"its RLE runs do not fit an image of {width}×{height}")
     # Some tools leave out the last run of background.
     return from_edges(np.cumsum(runs), height, width)
-
-
-def damaged_rles(rles: list[Rle]) -> np.ndarray:
-    """Which masks' runs do not add up to their size. pycocotools can hang on those."""
-    counts, mask, _ = decode_counts(rles)
-    totals = np.bincount(mask, np.where(counts < 0, np.inf, counts), minlength=len(rles))
-    return np.flatnonzero(totals != [math.prod(rle["size"]) for rle in rles])
 
 
 def rle_box(rle: Rle) -> Box:

@@ -9,6 +9,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from .dataset import Dataset
 from .formats import read_dataset
 from .merge import hold_out, merge_datasets
+from .semantic import as_task
 
 __all__ = ["Splits", "match_classes", "read_checked", "read_splits", "register_dataset"]
 
@@ -19,6 +20,10 @@ logger = logging.getLogger(__name__)
 class Splits:
     train: Dataset
     val: dict[str, Dataset]
+
+    def as_task(self, *, semantic: bool) -> "Splits":
+        val = {name: as_task(dataset, semantic=semantic) for name, dataset in self.val.items()}
+        return Splits(as_task(self.train, semantic=semantic), val)
 
 
 def read_checked(source: str, masks: str = "") -> Dataset:
@@ -78,6 +83,8 @@ def match_classes(classes: list[str], dataset: Dataset, *, warn: bool = False) -
 def register_dataset(name: str, source: str, masks: str = "") -> Dataset:
     """Enter data of any supported format in detectron2's catalogs, for use with its own tools."""
     dataset = read_checked(source, masks)
+    if dataset.semantic:
+        raise ValueError(f"{source} is semantic; register it with detectron2's load_sem_seg")
     DatasetCatalog.register(name, lambda: dataset.records)
     MetadataCatalog.get(name).set(thing_classes=dataset.classes, **dataset.metadata)
     return dataset

@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import math
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -15,15 +17,16 @@ from torch import nn
 from ..config import apply_overrides, flatten
 from ..fast import accelerate, use_plain_path
 from ..lazy import lazy_of
+from ..modeling.families import family_of
 from ..weights.checkpoint import Checkpoint, ModelCard, read_checkpoint
 from ..weights.load import load_exactly
 from ..weights.settings import describe, input_settings
 from .onnx_model import OnnxModel, is_onnx
 
-__all__ = ["autocast", "build_model", "class_count_key", "load_model", "settle"]
+__all__ = ["autocast", "build_model", "load_model", "settle"]
 
 logger = logging.getLogger(__name__)
-_SET_AT_RUN_TIME = ("MODEL.ROI_HEADS.SCORE_THRESH_TEST", "TEST.TILE.", "DATALOADER.")
+_SET_AT_RUN_TIME = re.compile(r"SCORE_THRESH_TEST$|^TEST\.(TILE|VOC_MAP)|^DATALOADER\.")
 _PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 
 
@@ -35,11 +38,6 @@ def settle(
     apply_overrides(cfg, {key: value for key, value in values.items() if key not in explicit})
     if changes := [f"{key} {value}" for key, value in flatten(cfg) if value != before[key]]:
         logger.info("%s: %s", reason, ", ".join(changes))
-
-
-def class_count_key(cfg: CfgNode) -> str:
-    dense = cfg.MODEL.META_ARCHITECTURE == "RetinaNet"
-    return f"MODEL.{'RETINANET' if dense else 'ROI_HEADS'}.NUM_CLASSES"
 
 
 def build_model(cfg: CfgNode) -> nn.Module:
@@ -80,6 +78,7 @@ def load_model(
     cfg: CfgNode | None = None,
     classes: Callable[[CfgNode], list[str]] | None = None,
     adapt: Callable[[CfgNode], dict[str, Any]] | None = None,
+    threshold: float | None = None,
 ) -> tuple[nn.Module, ModelCard]:
     """A trained model in evaluation mode, and its description.
 
@@ -88,12 +87,14 @@ def load_model(
         cfg: replaces the checkpoint's config. Checkpoints from other tools need it.
         classes: finds names for a checkpoint that carries none.
         adapt: gives settings for the data at hand, which ``overrides`` outrank.
+        threshold: the lowest score to keep, whatever key this model has for it.
     """
     if is_onnx(source):
         exported = OnnxModel(str(source))
         apply_overrides(exported.card.cfg, overrides or {})
-        if fixed := [key for key in overrides or {} if not key.startswith(_SET_AT_RUN_TIME)]:
+        if fixed := [key for key in overrides or {} if not _SET_AT_RUN_TIME.search(key)]:
             raise ValueError(f"{', '.join(fixed)} is fixed in {source}; set it when exporting")
+        _set_threshold(exported.card.cfg, threshold)
         return exported.eval(), exported.card
     checkpoint = source if isinstance(source, Checkpoint) else read_checkpoint(source)
     card = checkpoint.card if cfg is not None else describe(checkpoint)
@@ -109,6 +110,7 @@ def load_model(
     apply_overrides(
         cfg, {k: v for k, v in (overrides or {}).items() if not (k[:1].islower() and lazy_of(cfg))}
     )
+    _set_threshold(cfg, threshold)
     if adapt:
         settle(cfg, adapt(cfg), "For this data", overrides or {})
     card = (
@@ -116,18 +118,30 @@ def load_model(
         if card
         else _card_for(cfg, classes(cfg) if classes else [])
     )
-    apply_overrides(cfg, {class_count_key(cfg): len(card.classes)})
+    apply_overrides(cfg, {family_of(cfg).classes_key: len(card.classes)})
     model = build_model(cfg)
     load_exactly(model, checkpoint)
     return model.eval(), card
 
 
+def _set_threshold(cfg: CfgNode, threshold: float | None) -> None:
+    if threshold is None:
+        return
+    family = family_of(cfg)
+    if family.semantic:
+        raise ValueError("A semantic model labels every pixel, so it takes no threshold")
+    if math.isnan(threshold) or (family.confident and not 0 <= threshold <= 1):
+        raise ValueError(f"The threshold is {threshold}; it must be from 0 to 1")
+    apply_overrides(cfg, {family.threshold_key: float(threshold)})
+
+
 def _card_for(cfg: CfgNode, classes: list[str]) -> ModelCard:
     """Without names, those of a registered training set if they fit, or else numbers."""
-    count = len(classes) or dict(flatten(cfg))[class_count_key(cfg)]
+    count = len(classes) or dict(flatten(cfg))[family_of(cfg).classes_key]
     registered = MetadataCatalog.get(cfg.DATASETS.TRAIN[0]).as_dict() if cfg.DATASETS.TRAIN else {}
-    if len(registered.get("thing_classes", ())) != count:
+    listed = "stuff_classes" if family_of(cfg).semantic else "thing_classes"
+    if len(registered.get(listed, ())) != count:
         registered = {}
-    names = classes or registered.get("thing_classes") or [str(index) for index in range(count)]
-    ids = registered.get("thing_dataset_id_to_contiguous_id") or range(count)
+    names = classes or registered.get(listed) or [str(index) for index in range(count)]
+    ids = registered.get(listed.replace("classes", "dataset_id_to_contiguous_id")) or range(count)
     return ModelCard(cfg, list(names), list(ids))

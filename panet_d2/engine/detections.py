@@ -3,21 +3,22 @@
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
+import pycocotools.mask as mask_util
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
 from detectron2.modeling import GeneralizedRCNN, detector_postprocess
-from detectron2.structures import Instances
 from torch import nn
 
 from ..data.mapper import resizes_later, to_model_format
 from ..layers.paste_masks import paste_as_rle
-from ..layers.rle import Rle, from_bitmap
+from ..layers.rle import Rle, from_bitmap, from_label_map
+from ..modeling.families import family_of
 from .build import autocast
-from .tiling import detect_in_tiles
+from .tiling import detect_in_tiles, label_in_tiles
 from .tta import PANetWithTTA
 
-__all__ = ["Detection", "detect", "find_instances", "model_input", "to_detections"]
+__all__ = ["Detection", "detect", "model_input", "run_model", "to_detections"]
 
 
 class Detection(TypedDict):
@@ -30,9 +31,10 @@ class Detection(TypedDict):
     keypoints: NotRequired[list[float]]
 
 
-def model_input(cfg: CfgNode, bgr: np.ndarray) -> dict[str, Any]:
+def model_input(cfg: CfgNode, bgr: np.ndarray, file_name: str | None = None) -> dict[str, Any]:
     """An (H, W, 3) image at the test size, as detectron2's models take it."""
-    return _as_input(cfg, bgr, cfg.INPUT.FORMAT, resize=not resizes_later(cfg))
+    item = _as_input(cfg, bgr, cfg.INPUT.FORMAT, resize=not resizes_later(cfg))
+    return item | ({"file_name": file_name} if file_name else {})
 
 
 def _as_input(cfg: CfgNode, pixels: np.ndarray, order: str, *, resize: bool) -> dict[str, Any]:
@@ -46,24 +48,45 @@ def _as_input(cfg: CfgNode, pixels: np.ndarray, order: str, *, resize: bool) -> 
 
 
 @torch.no_grad()
-def find_instances(model: Any, cfg: CfgNode, inputs: list[dict[str, Any]]) -> list[Instances]:
-    """Instances in the images' own coordinates. R-CNN masks stay unpasted, as ``mask_grids``."""
+def run_model(model: Any, cfg: CfgNode, inputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The model's own outputs, but that R-CNN masks stay unpasted, as ``mask_grids``."""
     with autocast(cfg, training=False):
         if cfg.TEST.AUG.ENABLED:
-            return [output["instances"] for output in PANetWithTTA(cfg, model)(inputs)]
+            return PANetWithTTA(cfg, model)(inputs)
         if type(model) is not GeneralizedRCNN:
-            return [output["instances"] for output in model(inputs)]
+            return model(inputs)
         found = model.inference(inputs, do_postprocess=False)
     for instances in found:
         if instances.has("pred_masks"):
             instances.mask_grids = instances.get_fields().pop("pred_masks")[:, 0].float()
     return [
-        detector_postprocess(f, i["height"], i["width"]) for f, i in zip(found, inputs, strict=True)
+        {"instances": detector_postprocess(f, i["height"], i["width"])}
+        for f, i in zip(found, inputs, strict=True)
     ]
 
 
-def to_detections(instances: Instances) -> list[Detection]:
-    instances, size = instances.to("cpu"), instances.image_size
+def class_areas(labels: np.ndarray) -> list[Detection]:
+    """A label map as one record for each class in it, which is COCO's format for stuff."""
+    return [
+        {
+            "class_index": index,
+            "score": 1.0,
+            "bbox": mask_util.toBbox(rle).tolist(),
+            "segmentation": rle,
+        }  # type: ignore[call-overload]
+        for index, rle in from_label_map(labels)
+    ]
+
+
+def _label_map(output: dict[str, Any]) -> np.ndarray:
+    # On the CPU, ``max`` finds the index several times faster than ``argmax``.
+    return output["sem_seg"].max(0).indices.to(torch.int16).cpu().numpy()
+
+
+def to_detections(output: dict[str, Any]) -> list[Detection]:
+    if "instances" not in output:
+        return class_areas(_label_map(output))
+    instances, size = output["instances"].to("cpu"), output["instances"].image_size
     boxes = instances.pred_boxes.tensor.numpy()
     detections: list[Detection] = [
         {"class_index": index, "score": score, "bbox": [x0, y0, x1 - x0, y1 - y0]}
@@ -86,14 +109,17 @@ def to_detections(instances: Instances) -> list[Detection]:
 
 
 def detect(model: nn.Module, cfg: CfgNode, inputs: list[dict[str, Any]]) -> list[list[Detection]]:
-    def in_tile(pixels: np.ndarray) -> list[Detection]:
+    def in_tile(pixels: np.ndarray) -> dict[str, Any]:
         # The channels are in the model's order already.
         item = _as_input(cfg, pixels, "BGR", resize=not cfg.TEST.AUG.ENABLED)
-        return to_detections(find_instances(model, cfg, [item])[0])
+        return run_model(model, cfg, [item])[0]
+
+    def in_tiles(image: np.ndarray) -> list[Detection]:
+        tiling = image, cfg.TEST.TILE.SIZE, cfg.TEST.TILE.OVERLAP
+        if family_of(cfg).semantic:
+            return class_areas(label_in_tiles(lambda tile: _label_map(in_tile(tile)), *tiling))
+        return detect_in_tiles(lambda tile: to_detections(in_tile(tile)), *tiling)
 
     if cfg.TEST.TILE.SIZE:
-        images = (item["image"].permute(1, 2, 0).numpy() for item in inputs)
-        return [
-            detect_in_tiles(in_tile, i, cfg.TEST.TILE.SIZE, cfg.TEST.TILE.OVERLAP) for i in images
-        ]
-    return [to_detections(instances) for instances in find_instances(model, cfg, inputs)]
+        return [in_tiles(item["image"].permute(1, 2, 0).numpy()) for item in inputs]
+    return [to_detections(output) for output in run_model(model, cfg, inputs)]

@@ -15,7 +15,9 @@ from torch import nn
 
 from ..data.dataset import Dataset
 from ..data.loader import evaluation_loader, learnable_records
+from ..data.semantic import as_task
 from ..data.splits import match_classes
+from ..modeling.families import family_of
 from ..progress import progress_bar
 from ..weights.checkpoint import ModelCard
 from .build import autocast
@@ -69,6 +71,7 @@ def detect_all(
     model: nn.Module, card: ModelCard, dataset: Dataset, cancelled: Callable[[], bool] = bool
 ) -> list[list[Detection]]:
     """A list for each record, with indices into the dataset's classes."""
+    dataset = as_task(dataset, semantic=family_of(card.cfg).semantic)
     class_of = match_classes(card.classes, dataset)
 
     def work(inputs: list) -> list[Detection]:
@@ -82,13 +85,14 @@ def detect_all(
 def evaluate(
     model: nn.Module, card: ModelCard, dataset: Dataset, cancelled: Callable[[], bool] = bool
 ) -> Scores:
-    """COCO's metrics under detectron2's keys, the same on every process."""
+    """The task's metrics under detectron2's keys, the same on every process."""
     cfg, scores = card.cfg, None
+    dataset = as_task(dataset, semantic=family_of(cfg).semantic)
     detections = detect_all(model, card, dataset, cancelled)
     if comm.is_main_process():
         tasks = tasks_of(dataset, cfg.MODEL.MASK_ON, cfg.MODEL.KEYPOINT_ON)
         cap, sigmas = cfg.TEST.DETECTIONS_PER_IMAGE, cfg.TEST.KEYPOINT_OKS_SIGMAS
-        scores = score(dataset, detections, tasks, cap=cap, sigmas=sigmas)
+        scores = score(dataset, detections, tasks, cap=cap, sigmas=sigmas, voc=cfg.TEST.VOC_MAP)
     return comm.all_gather(scores)[0]
 
 

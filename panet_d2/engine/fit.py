@@ -4,18 +4,21 @@ import logging
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 from omegaconf import OmegaConf
 
 from ..config import flatten
+from ..data.check import object_sides
 from ..data.dataset import Dataset
 from ..data.loader import learnable_records
 from ..data.splits import Splits
 from ..lazy import lazy_of
-from .build import class_count_key, settle
+from ..modeling.families import family_of
+from .build import settle
 
-__all__ = ["check_trainable", "fit_to_data", "room_for_objects"]
+__all__ = ["check_trainable", "fit_to_data", "fit_to_sizes", "room_for_objects"]
 
 logger = logging.getLogger(__name__)
 
@@ -24,19 +27,32 @@ def room_for_objects(cfg: CfgNode, datasets: Collection[Dataset]) -> dict[str, i
     """The settings that let the model find every object of the fullest image."""
     cap = max((dataset.detection_cap() for dataset in datasets), default=0)
     # With tiles the cap holds for each tile, not for the image.
-    if cfg.TEST.TILE.SIZE or cap <= max(cfg.TEST.DETECTIONS_PER_IMAGE, 100):
+    if (
+        cfg.TEST.TILE.SIZE
+        or family_of(cfg).semantic
+        or cap <= max(cfg.TEST.DETECTIONS_PER_IMAGE, 100)
+    ):
         return {}
-    proposals = {
-        f"MODEL.RPN.{key}": max(cfg.MODEL.RPN[key], share * cap)
-        for key, share in (("PRE_NMS_TOPK_TEST", 8), ("POST_NMS_TOPK_TEST", 3))
-    }
-    return {"TEST.DETECTIONS_PER_IMAGE": cap, **proposals}
+    return {"TEST.DETECTIONS_PER_IMAGE": cap, **family_of(cfg).make_room(cfg, cap)}
+
+
+def fit_to_sizes(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> None:
+    """Fit anchors, grids or crops to the objects as they are at the test size."""
+    images = np.sort([(record["height"], record["width"]) for record in train.records], axis=1)
+    limits = np.divide((cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST), images).min(1)
+    scales = limits if cfg.INPUT.MIN_SIZE_TEST else np.ones(len(images))
+    counts = [sum(not a["iscrowd"] for a in record["annotations"]) for record in train.records]
+    sides = object_sides(train) * np.repeat(scales, counts)[:, None]
+    side = float(np.median(np.sqrt(images.prod(1)) * scales))
+    settle(cfg, family_of(cfg).fit_sizes(cfg, sides, side), "For these sizes", explicit)
 
 
 def fit_to_data(cfg: CfgNode, splits: Splits, explicit: Collection[str] = ()) -> None:
     train = splits.train
     objects = train.objects()
-    facts: dict[str, Any] = {class_count_key(cfg): len(train.classes)}
+    facts: dict[str, Any] = {family_of(cfg).classes_key: len(train.classes)}
+    if train.semantic and len(train.classes) > cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE:
+        facts["MODEL.SEM_SEG_HEAD.IGNORE_VALUE"] = max(len(train.classes), 255)
     if "POINT_HEAD" in cfg.MODEL:
         facts["MODEL.POINT_HEAD.NUM_CLASSES"] = len(train.classes)
     if cfg.MODEL.MASK_ON:
@@ -59,6 +75,8 @@ def fit_to_data(cfg: CfgNode, splits: Splits, explicit: Collection[str] = ()) ->
             raise ValueError(f"MODEL.KEYPOINT_ON is set, but {train.source} has no keypoints")
         facts["MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS"] = len(train.metadata["keypoint_names"])
     settle(cfg, facts, "From the data")
+    if cfg.MODEL.SOLO.FIT_TO_DATA:
+        fit_to_sizes(cfg, train, set(explicit) - {"MODEL.SOLO.FIT_TO_DATA"})
     crowded = room_for_objects(cfg, [train, *splits.val.values()])
     settle(cfg, crowded, "For the fullest image", explicit)
     # Only this kind of synchronised BN takes a batch with no regions, and it alone runs on gloo.

@@ -19,17 +19,11 @@ from ..data.dataset import Dataset
 from ..progress import progress_bar
 from ..weights.checkpoint import write_checkpoint
 from .evaluation import evaluate, validation_losses
-from .scoring import Scores
+from .scoring import headline
 
-__all__ = ["LossLog", "StopSignals", "Validation", "headline"]
+__all__ = ["LossLog", "StopSignals", "Validation"]
 
 logger = logging.getLogger(__name__)
-
-
-def headline(scores: Scores) -> tuple[str, float]:
-    """The figure that ranks checkpoints: AP on the model's most detailed output."""
-    task = list(scores)[-1]
-    return f"{task} AP", scores[task]["AP"]
 
 
 class LossLog(HookBase):
@@ -46,7 +40,7 @@ class LossLog(HookBase):
         self._bar = progress_bar(None, "training", unit="step", leave=True, smoothing=0.05, **steps)
 
     def after_step(self) -> None:
-        self._waiting.append(self.trainer.losses)
+        self._waiting += [self.trainer.losses] * bool(self.trainer.losses)
         self._bar.update()
 
     def write(self, figures: dict[str, float]) -> None:

@@ -1,6 +1,7 @@
 """An exported ONNX file, behind the interface of a detectron2 model."""
 
 import json
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import nn
 
 from ..compat import optional_import
 from ..config import config_from_dict
+from ..modeling.families import family_of
 from ..weights.checkpoint import ModelCard
 
 __all__ = ["OnnxModel", "is_onnx"]
@@ -45,16 +47,21 @@ class OnnxModel(nn.Module):
         self.source_cfg = config_from_dict(yaml.safe_load(config))
         self.card = ModelCard(self.source_cfg.clone(), classes, ids)
         cfg = self.card.cfg
+        self.threshold_key = family_of(cfg).threshold_key
         cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.FORMAT, cfg.MODEL.DEVICE = 0, "RGB", "cpu"
 
     def run(self, rgb: np.ndarray, threshold: float) -> list[np.ndarray]:
-        return self.session.run(None, {"image": rgb, "threshold": np.array(threshold, np.float32)})
+        optional = {"threshold": np.array(threshold, np.float32)} if self.threshold_key else {}
+        return self.session.run(None, {"image": rgb, **optional})
 
-    def forward(self, inputs: list[dict[str, Any]]) -> list[dict[str, Instances]]:
-        outputs = []
+    def forward(self, inputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        outputs: list[dict[str, Any]] = []
         for item in inputs:
             rgb = item["image"].permute(1, 2, 0).contiguous().numpy()
-            found = self.run(rgb, self.card.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST)
+            if not self.threshold_key:
+                outputs.append({"sem_seg": torch.from_numpy(self.run(rgb, 0)[1])})
+                continue
+            found = self.run(rgb, attrgetter(self.threshold_key)(self.card.cfg))
             boxes, scores, classes, *masks = map(torch.from_numpy, found)
             instances = Instances(
                 rgb.shape[:2], pred_boxes=Boxes(boxes), scores=scores, pred_classes=classes

@@ -17,10 +17,12 @@ from torch import Tensor
 
 from ..config import parse_overrides
 from ..data.images import pil_to_bgr, read_image, to_8_bit
+from ..data.semantic import predicted_map
 from ..layers.paste_masks import paste_as_rle
 from ..layers.rle import Rle, crop
+from ..modeling.families import family_of
 from .build import load_model
-from .detections import Detection, detect, find_instances, model_input
+from .detections import Detection, detect, model_input, run_model
 
 __all__ = ["Predictor"]
 
@@ -33,6 +35,7 @@ class Predictor:
     Args:
         overrides: ``KEY VALUE`` pairs, such as ``["MODEL.DEVICE", "cpu"]``.
         cfg: the config of a checkpoint that another tool wrote.
+        threshold: the lowest score to keep.
 
     Attributes:
         model: the detectron2 model.
@@ -41,37 +44,56 @@ class Predictor:
     """
 
     def __init__(
-        self, model: str | Path, overrides: Sequence[Any] = (), *, cfg: CfgNode | None = None
+        self,
+        model: str | Path,
+        overrides: Sequence[Any] = (),
+        *,
+        cfg: CfgNode | None = None,
+        threshold: float | None = None,
     ) -> None:
-        self.model, self.card = load_model(model, parse_overrides(overrides), cfg=cfg)
+        self.model, self.card = load_model(
+            model, parse_overrides(overrides), cfg=cfg, threshold=threshold
+        )
         self.cfg, self.classes = self.card.cfg, self.card.classes
-        self.metadata = Metadata(thing_classes=self.classes)
+        self.metadata = Metadata(thing_classes=self.classes, stuff_classes=self.classes)
+        self.family = family_of(self.cfg)
 
     def __call__(self, image: Picture | Sequence[Picture]) -> Any:
         """``{"instances": Instances}`` in the image's own coordinates; a list for a list.
 
+        A semantic model gives ``{"sem_seg": (K, H, W) scores}``.
         An image is a path, a PIL image, or an array: (H, W, 3) BGR, (H, W, 4) BGRA or (H, W) grey.
         """
         if not isinstance(image, Picture):
             return [self(one) for one in image]
-        bgr = _as_bgr(image)
+        item = self._input(image)
+        size = item["height"], item["width"]
         if self.cfg.TEST.TILE.SIZE:
-            return {"instances": _as_instances(self.detect(bgr), bgr.shape[:2], self.cfg)}
-        (instances,) = find_instances(self.model, self.cfg, [model_input(self.cfg, bgr)])
+            (found,) = detect(self.model, self.cfg, [item])
+            if not self.family.semantic:
+                return {"instances": _as_instances(found, size, self.cfg)}
+            votes = torch.zeros(len(self.classes), *size, dtype=torch.uint8)
+            labels = torch.from_numpy(predicted_map(found, size, len(self.classes)))
+            return {"sem_seg": votes.scatter_(0, labels[None].long(), 1)}
+        (output,) = run_model(self.model, self.cfg, [item])
+        instances = output.get("instances", Instances(size))
         if instances.has("mask_grids"):
             grids, boxes = instances.get_fields().pop("mask_grids"), instances.pred_boxes.tensor
-            size = instances.image_size
             if grids.is_cpu:
                 instances.pred_masks = _bitmaps(
                     paste_as_rle(grids.numpy(), boxes.numpy(), *size), size
                 )
             else:
                 instances.pred_masks = paste_masks_in_image(grids, boxes, size).bool()
-        return {"instances": instances}
+        return output
 
-    def detect(self, image: Picture) -> list[Detection]:
-        """The same objects as plain records with RLE masks, which stay small on any image."""
-        return detect(self.model, self.cfg, [model_input(self.cfg, _as_bgr(image))])[0]
+    def detect(self, image: Picture, file_name: str | None = None) -> list[Detection]:
+        """The same results as plain records with RLE masks, which stay small on any image."""
+        return detect(self.model, self.cfg, [self._input(image, file_name)])[0]
+
+    def _input(self, image: Picture, file_name: str | None = None) -> dict[str, Any]:
+        name = str(image) if isinstance(image, str | os.PathLike) else file_name
+        return model_input(self.cfg, _as_bgr(image), name)
 
 
 def _as_bgr(image: Picture) -> np.ndarray:

@@ -16,9 +16,11 @@ from ..config import default_config, flatten, load_config
 from ..data.check import object_sides
 from ..data.dataset import Dataset
 from ..data.splits import Splits, read_splits
+from ..modeling.families import family_of
 from ..weights.checkpoint import read_checkpoint
 from ..weights.settings import describe, is_detector, source_settings
 from .build import settle
+from .fit import fit_to_sizes
 
 __all__ = ["follow_batch", "prepare", "starting_config"]
 
@@ -31,37 +33,56 @@ _SMALL_OBJECT = 24
 
 
 def starting_config(config: str | Path | None, overrides: dict[str, Any]) -> CfgNode:
-    """The named config; with none, the model for this hardware."""
-    return load_config(config or _for_hardware(overrides), overrides)
+    """The named config; with none, PANet for this hardware."""
+    return load_config(config or _for_hardware("panet", overrides), overrides)
 
 
-def _for_hardware(overrides: dict[str, Any]) -> str:
+def _for_hardware(model: str, overrides: dict[str, Any]) -> str:
     device = overrides.get("MODEL.DEVICE", default_config().MODEL.DEVICE)
-    return "custom/panet_R_50" if device.startswith("cuda") else "quick/panet"
+    return f"custom/{model}_R_50" if device.startswith("cuda") else f"quick/{model}"
 
 
 def prepare(
-    config: str | Path | None, overrides: dict[str, Any], epochs: float | None = None
+    config: str | Path | None,
+    overrides: dict[str, Any],
+    epochs: float | None = None,
+    model: str | None = None,
 ) -> tuple[CfgNode, Splits]:
-    """Read the data, and settle the config to train on it. ``overrides`` always win."""
+    """Read the data, and settle the config to train on it. ``overrides`` always win.
+
+    Without a config, ``model`` is fitted to the hardware and the data. By default that is PANet,
+    or STLNet for semantic labels.
+    """
+    if config and model:
+        raise ValueError("Give --config or --model, not both")
     cfg = starting_config(config, overrides)
     _make_paths_absolute(cfg)
     splits = read_splits(cfg)
+    name = config or _for_hardware(
+        model or ("stlnet" if splits.train.semantic else "panet"), overrides
+    )
+    if not config:
+        cfg = load_config(name, overrides)
+        _make_paths_absolute(cfg)
+    family = family_of(cfg)
+    splits = splits.as_task(semantic=family.semantic)
     train, held = splits.train, sum(len(dataset.records) for dataset in splits.val.values())
-    counts = len(train.records), len(train.objects()), len(train.classes), held
-    logger.info("Training on %d images, %d objects, %d classes; validating on %d images", *counts)
+    objects = "" if family.semantic else f"{len(train.objects())} objects, "
+    counts = len(train.records), objects, len(train.classes), held
+    logger.info("Training on %d images, %s%d classes; validating on %d images", *counts)
+
     # A LazyConfig's own settings, in lower case, are part of its recipe.
     unchanged = {
         key: value for key, value in overrides.items() if key == "MODEL.DEVICE" or key[:1].islower()
     }
-    recipe_batch = starting_config(config, unchanged).SOLVER.IMS_PER_BATCH
+    recipe_batch = load_config(name, unchanged).SOLVER.IMS_PER_BATCH
     if not config:
-        logger.info("Model for this hardware (%s): %s", cfg.MODEL.DEVICE, _for_hardware(overrides))
+        logger.info("Model for this hardware (%s): %s", cfg.MODEL.DEVICE, name)
         workers, parts = comm.get_world_size(), max(cfg.SOLVER.ACCUMULATION_STEPS, 1)
         batch = max(recipe_batch // parts, 1) * parts * workers
         settle(cfg, {"SOLVER.IMS_PER_BATCH": batch}, "For these processes", overrides)
     follow_batch(cfg, recipe_batch, overrides)
-    if not config:
+    if not config and family.name != "classic R-CNN":  # That one keeps the images' own sizes.
         inherited = _inherit(cfg, train, overrides) if "MODEL.WEIGHTS" in overrides else []
         _choose_recipe(cfg, train, [*overrides, *inherited])
     if epochs is not None:
@@ -93,7 +114,7 @@ def _choose_recipe(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> N
     boxes = object_sides(train) / np.repeat(sides[:, 0], counts)[:, None]  # in short sides
     sizes = np.sqrt(boxes.prod(1))
 
-    wanted = max(np.median(sides[:, 0]), _SMALL_OBJECT / np.median(sizes))
+    wanted = max(np.median(sides[:, 0]), 0 if train.semantic else _SMALL_OBJECT / np.median(sizes))
     short = int(np.clip(round(wanted / 32) * 32, smallest, largest))
     settle(cfg, {"INPUT.MIN_SIZE_TEST": short}, "Image size", explicit)
     short = cfg.INPUT.MIN_SIZE_TEST or short
@@ -107,16 +128,7 @@ def _choose_recipe(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> N
         ranges["INPUT.MIN_SIZE_TRAIN_SAMPLING"] = "choice"
     settle(cfg, ranges, "Size ranges", explicit)
 
-    first = int(2 ** np.clip(round(math.log2(np.percentile(sizes, 10) * short)), 3, 5))
-    shapes = boxes[:, 1] / boxes[:, 0]
-    flat, tall = (shapes < 1 / 3).mean() > 0.05, (shapes > 3).mean() > 0.05
-    anchors = {
-        "MODEL.ANCHOR_GENERATOR.SIZES": [[first << level] for level in range(5)],
-        "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [
-            [0.25] * int(flat) + [0.5, 1.0, 2.0] + [4.0] * int(tall)
-        ],
-    }
-    settle(cfg, anchors, "Anchors", explicit)
+    fit_to_sizes(cfg, train, explicit)
 
     steps = int(np.clip(_EPOCHS * len(train.records) / cfg.SOLVER.IMS_PER_BATCH, fewest, most))
     settle(cfg, {"SOLVER.MAX_ITER": steps}, "Schedule", explicit)

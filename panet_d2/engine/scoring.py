@@ -11,12 +11,22 @@ from faster_coco_eval import COCO, COCOeval_faster
 from ..data.builder import MALFORMED
 from ..data.dataset import Annotation, Dataset, annotation_area
 from ..data.formats.coco import own_id
-from ..data.shapes import damaged_rles, normal_rle, rle_box
+from ..data.shapes import normal_rle, rle_box
 from ..files import paused_gc, read_json
-from ..layers.rle import to_rle
+from ..layers.rle import damaged_rles, to_rle
 from .detections import Detection
+from .pixel_scoring import pixel_counts, pixel_scores
+from .voc_scoring import voc_scores
 
-__all__ = ["Scores", "match_detections", "read_results", "score", "tasks_of"]
+__all__ = [
+    "Scores",
+    "headline",
+    "main_metric",
+    "match_detections",
+    "read_results",
+    "score",
+    "tasks_of",
+]
 
 Scores = dict[str, dict[str, float]]
 _FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
@@ -24,6 +34,8 @@ _FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
 
 def tasks_of(dataset: Dataset, masks: bool, keypoints: bool) -> list[str]:
     """What can be scored: what the model gives and the data has."""
+    if dataset.semantic:
+        return ["sem_seg"]
     wanted = {"bbox": True, "segm": masks, "keypoints": keypoints}
     objects = dataset.objects()
     return [
@@ -38,13 +50,18 @@ def score(
     *,
     cap: int = 0,
     sigmas: Sequence[float] = (),
+    voc: bool = False,
 ) -> Scores:
     """detectron2's result keys, from 0 to 100; NaN where there is no such object.
 
     Args:
         detections: a list for each record, with indices into the dataset's classes.
         cap: detections counted for each image and class, if more than the data needs.
+        voc: add Pascal VOC's mAP to the boxes' scores.
     """
+    if dataset.semantic:
+        figures = pixel_scores(pixel_counts(dataset, detections).sum(0), dataset.classes)
+        return {"sem_seg": {key: float(value) for key, value in figures.items()}}
     scores = {}
     for task in tasks:
         matches = match_detections(dataset, detections, task, cap=cap, sigmas=sigmas)
@@ -63,7 +80,19 @@ def score(
             name: 100 * float(part[part >= 0].mean()) if (part >= 0).any() else math.nan
             for name, part in parts.items()
         }
+    if voc:
+        scores["bbox"] |= voc_scores(dataset, detections)
     return scores
+
+
+def main_metric(task: str) -> str:
+    return "mIoU" if task == "sem_seg" else "AP"
+
+
+def headline(scores: Scores) -> tuple[str, float]:
+    """The figure that ranks checkpoints: the main one of the model's most detailed output."""
+    task = list(scores)[-1]
+    return f"{task} {main_metric(task)}", scores[task][main_metric(task)]
 
 
 def match_detections(
@@ -192,8 +221,14 @@ def _read_detection(entry: dict, dataset: Dataset, position: int) -> Detection |
         index = dataset.classes.index(entry["category"])
     elif (index := dataset.category_ids.get(own_id(entry["category_id"]), -1)) < 0:
         raise ValueError(f"{dataset.source} has no category {entry['category_id']}")
+    if dataset.semantic and not entry.get("segmentation"):
+        raise ValueError("it has no mask, and the data is semantic")
     size = dataset.records[position]["height"], dataset.records[position]["width"]
-    detection: Detection = {"class_index": index, "score": float(entry["score"]), "bbox": []}
+    detection: Detection = {
+        "class_index": index,
+        "score": float(entry.get("score", 1) if dataset.semantic else entry["score"]),
+        "bbox": [],
+    }
     if mask := entry.get("segmentation"):
         rle = normal_rle(mask, *size) if isinstance(mask, dict) else to_rle(mask, *size)
         x0, y0, x1, y1 = rle_box(rle)

@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode, instantiate
+from detectron2.solver import LRMultiplier, WarmupParamScheduler
 from detectron2.solver.build import get_default_optimizer_params, maybe_add_gradient_clipping
+from fvcore.common.param_scheduler import PolynomialDecayParamScheduler
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..lazy import lazy_of
 from .build import autocast
 
-__all__ = ["TrainingStep", "build_optimizer"]
+__all__ = ["TrainingStep", "build_optimizer", "poly_schedule"]
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
@@ -24,6 +26,7 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         recipe = copy.deepcopy(lazy.optimizer)
         recipe.params.model = model
         return instantiate(recipe)
+    rate_factor: Any = getattr(model, "rate_factor", lambda _: 1.0)
     groups: dict[tuple, list] = defaultdict(list)
     for group in get_default_optimizer_params(
         model,
@@ -33,8 +36,9 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
     ):
         # v0.6 makes a group of every tensor, which defeats the fused kernels.
-        settings = group.get("lr", solver.BASE_LR), group.get("weight_decay", solver.WEIGHT_DECAY)
-        groups[settings] += group["params"]
+        for parameter in group["params"]:
+            rate = group.get("lr", solver.BASE_LR) * rate_factor(parameter)
+            groups[rate, group.get("weight_decay", solver.WEIGHT_DECAY)].append(parameter)
     merged = [{"params": p, "lr": lr, "weight_decay": decay} for (lr, decay), p in groups.items()]
     fused = True if cfg.SPEED.ACCELERATE else None
     optimizer: torch.optim.Optimizer
@@ -47,6 +51,16 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     else:
         raise ValueError(f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; choose from SGD and AdamW")
     return maybe_add_gradient_clipping(cfg, optimizer)
+
+
+def poly_schedule(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> LRMultiplier:
+    """DeepLab's ``WarmupPolyLR``, in the form that a resumed or lengthened run can follow."""
+    solver = cfg.SOLVER
+    decay = PolynomialDecayParamScheduler(1.0, solver.POLY_LR_POWER)
+    warm_up = min(solver.WARMUP_ITERS / solver.MAX_ITER, 0.99)
+    if warm_up:
+        decay = WarmupParamScheduler(decay, solver.WARMUP_FACTOR, warm_up, solver.WARMUP_METHOD)
+    return LRMultiplier(optimizer, decay, solver.MAX_ITER)
 
 
 class TrainingStep:
@@ -78,6 +92,8 @@ class TrainingStep:
                 name: totals.get(name, 0) + loss.detach() / parts for name, loss in losses.items()
             }
         self.scaler.unscale_(self.optimizer)  # Before any clipping.
+        if limit := self.cfg.SOLVER.CLIP_GLOBAL_NORM:  # detectron2's own clips each tensor alone.
+            nn.utils.clip_grad_norm_(self.parameters.values(), limit)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         if self.cfg.SOLVER.EMA_DECAY:

@@ -12,7 +12,7 @@ import numpy as np
 from ..layers.rle import crop, from_patch
 from ..progress import progress_bar
 
-__all__ = ["detect_in_tiles"]
+__all__ = ["detect_in_tiles", "label_in_tiles"]
 
 Box = tuple[int, int, int, int]
 _SAME_OBJECT = 0.5  # IoU, over the area that both tiles see
@@ -41,20 +41,41 @@ def _shared(a: Box, b: Box) -> Box:
 
 def _spans(length: int, size: int, overlap: float) -> list[tuple[int, int]]:
     """Tiles of full size, spread evenly from edge to edge."""
+    if size < 32 or not 0.05 <= overlap <= 0.75:
+        raise ValueError(
+            f"TEST.TILE.SIZE is {size} and TEST.TILE.OVERLAP {overlap}; they must be at least 32, "
+            "and from 0.05 to 0.75"
+        )
     count = math.ceil(max(length - size, 0) / (size * (1 - overlap))) + 1
     starts = np.linspace(0, max(length - size, 0), count).round().astype(int).tolist()
     return [(start, min(start + size, length)) for start in starts]
+
+
+def label_in_tiles(
+    label: Callable[[np.ndarray], np.ndarray], image: np.ndarray, size: int, overlap: float
+) -> np.ndarray:
+    """The (H, W) label map, with each overlap shared down its middle."""
+
+    def parts(length: int) -> list[tuple[slice, slice, slice]]:
+        spans = _spans(length, size, overlap)
+        cuts = [0, *((a[1] + b[0]) // 2 for a, b in itertools.pairwise(spans)), length]
+        return [
+            (slice(start, stop), slice(low - start, high - start), slice(low, high))
+            for (start, stop), (low, high) in zip(spans, itertools.pairwise(cuts), strict=True)
+        ]
+
+    labels = np.empty(image.shape[:2], np.int16)
+    tiles = list(itertools.product(*map(parts, labels.shape)))
+    for rows, columns in progress_bar(tiles, "tiles", unit="tile"):
+        seen, kept, place = zip(rows, columns, strict=True)
+        labels[place] = label(image[seen])[kept]
+    return labels
 
 
 def detect_in_tiles(
     detect: Callable[[np.ndarray], list], image: np.ndarray, size: int, overlap: float
 ) -> list:
     """Run ``detect`` on each tile of an (H, W, 3) image, and give every object once."""
-    if size < 32 or not 0.05 <= overlap <= 0.75:
-        raise ValueError(
-            f"TEST.TILE.SIZE is {size} and TEST.TILE.OVERLAP {overlap}; they must be at least 32, "
-            "and from 0.05 to 0.75"
-        )
     height, width = image.shape[:2]
     rows, columns = _spans(height, size, overlap), _spans(width, size, overlap)
     tiles = [(x0, y0, x1, y1) for y0, y1 in rows for x0, x1 in columns]

@@ -5,6 +5,7 @@ import secrets
 import signal
 import time
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from ..data.splits import Splits, read_splits
 from ..files import write_text
 from ..layers.ramp import ramps_in
 from ..lazy import lazy_of
+from ..modeling.families import family_of
 from ..weights.checkpoint import Checkpoint, ModelCard, read_checkpoint
 from ..weights.load import load_exactly, load_for_training
 from ..weights.settings import input_settings, is_detector, source_settings
@@ -33,7 +35,7 @@ from .evaluation import Cancelled
 from .fit import check_trainable, fit_to_data
 from .hooks import LossLog, StopSignals, Validation
 from .run_folder import RunFolder, to_json
-from .step import TrainingStep, build_optimizer
+from .step import TrainingStep, build_optimizer, poly_schedule
 
 __all__ = ["Interrupted", "PANetTrainer"]
 
@@ -65,11 +67,13 @@ class PANetTrainer(DefaultTrainer):
         cfg.defrost()
         quiet_iopath()
         check_trainable(cfg)
+        if family_of(cfg).name == "classic R-CNN" and type(self) is PANetTrainer:
+            raise ValueError("Classic R-CNN trains in stages: use panet_d2.StagedTrainer")
         self.folder = RunFolder(cfg.OUTPUT_DIR)
-        self.splits = splits or read_splits(cfg)
+        self.splits = (splits or read_splits(cfg)).as_task(semantic=family_of(cfg).semantic)
         last = self.folder.last_checkpoint()
         source = last or cfg.MODEL.WEIGHTS
-        self._start: Checkpoint | None = read_checkpoint(source) if source else None
+        self._start: Checkpoint | None = self.read_start(str(source)) if source else None
         if self._start:
             # A run that began from a detector took over its structure, and so must its resumption.
             inherits = not last or bool(self._start.training and self._start.training["inherited"])
@@ -103,6 +107,9 @@ class PANetTrainer(DefaultTrainer):
         self.signals, self.loss_log = StopSignals(), LossLog(self.build_writers)
         self.register_hooks(self.build_hooks())
 
+    def read_start(self, source: str) -> Checkpoint:
+        return read_checkpoint(source)
+
     @classmethod
     def build_model(cls, cfg: CfgNode) -> nn.Module:
         return build_model(cfg)
@@ -115,6 +122,8 @@ class PANetTrainer(DefaultTrainer):
     def build_lr_scheduler(cls, cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
         if lazy := lazy_of(cfg):
             return LRMultiplier(optimizer, instantiate(lazy.lr_multiplier), cfg.SOLVER.MAX_ITER)
+        if cfg.SOLVER.LR_SCHEDULER_NAME == "WarmupPolyLR":
+            return poly_schedule(cfg, optimizer)
         return super().build_lr_scheduler(cfg, optimizer)
 
     def build_train_loader(self, cfg: CfgNode) -> Any:
@@ -250,20 +259,25 @@ class PANetTrainer(DefaultTrainer):
                 to_json(self.validation.state["results"], indent=1),
             )
 
-    def run_step(self) -> None:
+    @contextmanager
+    def timed(self) -> Iterator[None]:
         start = time.perf_counter()
-        batch = next(self._batches)
-        failure = next((item for item in batch if isinstance(item, Exception)), None)
-        # Every process must leave at the same step, or the others would wait for it.
-        for problem in comm.all_gather(failure or self.signals.number):
-            if problem:
-                self._save_and_raise(problem)
-        # Seeded by the step, so that resuming needs no generator's state.
-        seed = np.random.SeedSequence([self.cfg.SEED, self.steps_done, comm.get_rank()])
-        torch.manual_seed(int(seed.generate_state(1)[0]))
-        self.losses = self.step(batch, self.steps_done)
-        self.steps_done += 1
+        yield
         self.seconds += time.perf_counter() - start
+
+    def run_step(self) -> None:
+        with self.timed():
+            batch = next(self._batches)
+            failure = next((item for item in batch if isinstance(item, Exception)), None)
+            # Every process must leave at the same step, or the others would wait for it.
+            for problem in comm.all_gather(failure or self.signals.number):
+                if problem:
+                    self._save_and_raise(problem)
+            # Seeded by the step, so that resuming needs no generator's state.
+            seed = np.random.SeedSequence([self.cfg.SEED, self.steps_done, comm.get_rank()])
+            torch.manual_seed(int(seed.generate_state(1)[0]))
+            self.losses = self.step(batch, self.steps_done)
+        self.steps_done += 1
 
     def _due(self, period: int) -> bool:
         return self.steps_done > 0 and (

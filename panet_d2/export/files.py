@@ -14,7 +14,7 @@ from ..data.dataset import Record
 from ..data.mapper import read_record_image
 from ..engine.onnx_model import OnnxModel
 from ..weights.checkpoint import FORMAT_VERSION, ModelCard
-from .graph import ExportedRCNN
+from .graph import Exported
 
 __all__ = ["Runner", "quantize", "write_onnx", "write_torchscript"]
 
@@ -43,7 +43,7 @@ def _example() -> torch.Tensor:
 
 
 @torch.no_grad()
-def write_torchscript(graph: ExportedRCNN, card: ModelCard, path: Path) -> Runner:
+def write_torchscript(graph: Exported, card: ModelCard, path: Path) -> Runner:
     traced = torch.jit.trace(graph, (_example(),), check_trace=False)
     torch.jit.save(traced, path, {"metadata.json": json.dumps(_metadata(card))})
     loaded = torch.jit.load(path)
@@ -57,27 +57,29 @@ def write_torchscript(graph: ExportedRCNN, card: ModelCard, path: Path) -> Runne
 
 
 @torch.no_grad()
-def write_onnx(graph: ExportedRCNN, card: ModelCard, path: Path) -> Runner:
+def write_onnx(graph: Exported, card: ModelCard, path: Path) -> Runner:
     onnx = optional_import("onnx", "onnx")
-    axes = {name: {0: "objects"} for name in graph.output_names} | {
-        "image": {0: "height", 1: "width"}
+    pixels = {"image": (0, 1), "labels": (0, 1), "masks": (1, 2), "logits": (1, 2)}
+    thresholded = "scores" in graph.output_names
+    axes = {
+        name: dict(zip(pixels.get(name, ()), ("height", "width"), strict=False))
+        | ({0: "objects"} if thresholded and name != "image" else {})
+        for name in ("image", *graph.output_names)
     }
-    axes.get("masks", {}).update({1: "height", 2: "width"})
     torch.onnx.export(
         graph,
-        (_example(), graph.score_threshold.clone()),
+        (_example(), graph.score_threshold.clone())[: 1 + thresholded],
         str(path),
-        input_names=["image", "threshold"],
+        input_names=["image", "threshold"][: 1 + thresholded],
         output_names=graph.output_names,
         dynamic_axes=axes,
         opset_version=_OPSET,
         dynamo=False,  # That exporter fails on detectron2's models.
     )
     model = onnx.load(path)
-    # An input that is also an initialiser may be left out.
-    model.graph.initializer.append(
-        onnx.numpy_helper.from_array(graph.score_threshold.numpy(), "threshold")
-    )
+    if thresholded:  # An input that is also an initialiser may be left out.
+        default = onnx.numpy_helper.from_array(graph.score_threshold.numpy(), "threshold")
+        model.graph.initializer.append(default)
     onnx.helper.set_model_props(
         model, {key: json.dumps(value) for key, value in _metadata(card).items()}
     )

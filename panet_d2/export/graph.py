@@ -1,31 +1,23 @@
-"""An R-CNN from raw image to results as one function of tensors, with no branch on the data.
+"""A model from raw image to results as one function of tensors, with no branch on the data."""
 
-detectron2's own post-processing counts boxes in Python, which a trace would freeze.
-"""
-
+from operator import attrgetter
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-import torchvision
 from detectron2.config import CfgNode
-from detectron2.modeling import GeneralizedRCNN, StandardROIHeads
-from detectron2.modeling.roi_heads.mask_head import MaskRCNNConvUpsampleHead
-from detectron2.structures import Boxes
+from detectron2.modeling.postprocessing import sem_seg_postprocess
+from detectron2.structures import ImageList
 from torch import Tensor, nn
 
-__all__ = ["ExportedRCNN"]
+from ..layers.resize import length
+from ..modeling.families import family_of
 
-
-def _length(x: Tensor, dim: int) -> Tensor:
-    """A size as a tensor, which it already is while tracing."""
-    size: Any = x.shape[dim]
-    return size if isinstance(size, Tensor) else torch.tensor(size)
+__all__ = ["Exported", "ExportedSOLO", "ExportedSegmentor"]
 
 
 def _resample(image: Tensor, dim: int, size: Tensor) -> Tensor:
     """Pillow's bilinear resize of (H, W, 3) along one axis, as in training: it also antialiases."""
-    old = _length(image, dim)
+    old = length(image, dim)
     scale = old.double() / size
     reach = scale.clamp(min=1)
     centres = (torch.arange(size)[:, None] + 0.5) * scale  # type: ignore[call-overload]
@@ -40,104 +32,70 @@ def _resample(image: Tensor, dim: int, size: Tensor) -> Tensor:
     return blended.view(-1, rows.shape[1], 3).transpose(0, dim)
 
 
-def _within(boxes: Tensor, extent: Tensor) -> Tensor:
-    return torch.minimum(boxes.clamp(min=0), extent.repeat(2))
+class Exported(nn.Module):
+    """Takes (H, W, 3) uint8 RGB and, if the model has one, a score threshold."""
 
-
-def _paste_weights(low: Tensor, high: Tensor, size: Tensor, side: int) -> Tensor:
-    """(R, size, side): each pixel's bilinear weights on a grid that is stretched over its box."""
-    pixels = torch.arange(size) + 0.5  # type: ignore[call-overload]
-    places = (pixels - low[:, None]) * (side / (high - low))[:, None] - 0.5
-    near = (pixels >= low[:, None].floor() - 1) & (pixels < high[:, None].ceil() + 1)
-    return (1 - (places[:, :, None] - torch.arange(side)).abs()).clamp(min=0) * near[:, :, None]
-
-
-class ExportedRCNN(nn.Module):
-    """(H, W, 3) uint8 RGB to boxes (R, 4), scores (R,), classes (R,) and, if it has them, masks.
-
-    Masks are (R, H, W) booleans or, with ``mask_grids``, (R, M, M) probabilities inside each box.
-    """
+    output_names: list[str]
+    score_threshold: Tensor
 
     def __init__(self, model: Any, cfg: CfgNode, *, mask_grids: bool = False) -> None:
         super().__init__()
-        heads = getattr(model, "roi_heads", None)
-        usual = type(model) is GeneralizedRCNN and isinstance(heads, StandardROIHeads)
-        if not usual or cfg.MODEL.KEYPOINT_ON or model.proposal_generator is None:
-            raise ValueError("Export takes Faster, Mask and Cascade R-CNN, with or without PANet")
-        self.model, self.masks, self.mask_grids = model, model.roi_heads.mask_on, mask_grids
-        if self.masks and not isinstance(model.roi_heads.mask_head, MaskRCNNConvUpsampleHead):
-            raise ValueError(f"Export does not take a {type(model.roi_heads.mask_head).__name__}")
+        self.model, self.mask_grids, self.bgr = model, mask_grids, cfg.INPUT.FORMAT == "BGR"
         self.short, self.long = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
-        self.bgr = cfg.INPUT.FORMAT == "BGR"
-        self.score_threshold: Tensor
-        self.register_buffer("score_threshold", torch.tensor(cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST))
+        key = family_of(cfg).threshold_key
+        self.register_buffer("score_threshold", torch.tensor(attrgetter(key)(cfg) if key else 0.0))
+        self.check(cfg)
+        if mask_grids and "mask_grids" not in self.output_names:
+            raise ValueError("--mask-grids needs an R-CNN with a mask head")
 
-    @property
-    def output_names(self) -> list[str]:
-        masks = ["mask_grids" if self.mask_grids else "masks"] * self.masks
-        return ["boxes", "scores", "classes", *masks]
+    def check(self, cfg: CfgNode) -> None:
+        """Refuse what cannot be exported, and set ``output_names``."""
+        raise NotImplementedError
+
+    def results(
+        self, images: ImageList, size: Tensor, resized: Tensor, threshold: Tensor
+    ) -> tuple[Tensor, ...]:
+        """``size`` is the image's own width and height, and ``resized`` those in ``images``."""
+        raise NotImplementedError
 
     def forward(self, image: Tensor, score_threshold: Tensor | None = None) -> tuple[Tensor, ...]:
-        size = torch.stack([_length(image, 1), _length(image, 0)])  # width, height
-        resized = size
+        size = resized = torch.stack([length(image, 1), length(image, 0)])
         if self.short:
             scale = torch.minimum(self.short / size.min().double(), self.long / size.max().double())
             resized = (size * scale + 0.5).floor().long().clamp(min=1)
             image = _resample(_resample(image, 1, resized[0]), 0, resized[1])
-        planes = image.float().permute(2, 0, 1)
-        images = self.model.preprocess_image([{"image": planes[[2, 1, 0]] if self.bgr else planes}])
-        features = self.model.backbone(images.tensor)
-        proposals = self.model.proposal_generator(images, features)[0][0].proposal_boxes.tensor
+        planes, model = image.float().permute(2, 0, 1), self.model
+        planes = ((planes[[2, 1, 0]] if self.bgr else planes) - model.pixel_mean) / model.pixel_std
+        padding = getattr(model, "size_divisibility", model.backbone.size_divisibility)
         threshold = self.score_threshold if score_threshold is None else score_threshold
-        boxes, scores, classes = self._detect(features, proposals, resized.float(), threshold)
-        original = _within(boxes * (size.float() / resized).repeat(2), size.float())
-        kept = ((original[:, 2] > original[:, 0]) & (original[:, 3] > original[:, 1])).nonzero()[
-            :, 0
-        ]
-        results = original[kept], scores[kept], classes[kept]
-        if not self.masks:
-            return results
-        # One spare box, since some runtimes cannot take an empty batch.
-        spare = F.pad(kept, (0, 1), value=-1)
-        boxes, original = (
-            torch.cat([b, torch.tensor([[0.0, 0, 1, 1]])])[spare] for b in (boxes, original)
-        )
-        masks = self._mask_grids(features, boxes, F.pad(classes, (0, 1))[spare])
-        if not self.mask_grids:
-            side = int(masks.shape[-1])
-            down = _paste_weights(original[:, 1], original[:, 3], size[1], side)
-            across = _paste_weights(original[:, 0], original[:, 2], size[0], side)
-            masks = down @ masks @ across.transpose(1, 2) >= 0.5
-        return *results, masks[:-1]
+        return self.results(ImageList.from_tensors([planes], padding), size, resized, threshold)
 
-    def _detect(
-        self, features: dict[str, Tensor], boxes: Tensor, extent: Tensor, threshold: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        heads, stage_scores = self.model.roi_heads, []
-        maps = [features[name] for name in heads.box_in_features]
-        stages = [(heads.box_head, heads.box_predictor)]
-        if isinstance(heads.box_head, nn.ModuleList):
-            stages = list(zip(heads.box_head, heads.box_predictor, strict=True))
-        for head, predictor in stages:
-            logits, deltas = predictor(head(heads.box_pooler(maps, [Boxes(boxes.reshape(-1, 4))])))
-            moved = predictor.box2box_transform.apply_deltas(deltas, boxes.reshape(-1, 4))
-            boxes = _within(moved.reshape(-1, int(deltas.shape[1]) // 4, 4), extent)
-            sigmoid = getattr(predictor, "use_sigmoid_ce", False)
-            stage_scores.append(logits.sigmoid() if sigmoid else logits.softmax(1))
-        scores = torch.stack(stage_scores).mean(0)[:, :-1]
-        count = int(scores.shape[1])
-        chosen = (scores.flatten() > threshold).nonzero()[:, 0]
-        classes = chosen % count
-        boxes, scores = boxes.expand(-1, count, -1).reshape(-1, 4)[chosen], scores.flatten()[chosen]
-        apart = boxes + (classes * (extent.max() + 1))[:, None]
-        kept = torchvision.ops.nms(apart, scores, predictor.test_nms_thresh)
-        kept = kept[: predictor.test_topk_per_image] if predictor.test_topk_per_image >= 0 else kept
-        return boxes[kept], scores[kept], classes[kept]
 
-    def _mask_grids(self, features: dict[str, Tensor], boxes: Tensor, classes: Tensor) -> Tensor:
-        heads = self.model.roi_heads
-        maps = [features[name] for name in heads.mask_in_features]
-        logits = heads.mask_head.layers(heads.mask_pooler(maps, [Boxes(boxes)]))
-        count = int(logits.shape[1])
-        own = torch.arange(classes.shape[0]) * count + (classes if count > 1 else 0)
-        return logits.flatten(0, 1)[own].sigmoid()
+class ExportedSOLO(Exported):
+    def check(self, cfg: CfgNode) -> None:
+        if cfg.MODEL.SOLO.NMS in ("hard", "soft") or cfg.MODEL.SOLO.ALIGNMENT != "bilinear":
+            raise ValueError(
+                "Export needs MODEL.SOLO.ALIGNMENT bilinear, and an NMS without a loop: gaussian, "
+                "linear or fast"
+            )
+        self.output_names = ["boxes", "scores", "classes", "masks"]
+
+    def results(
+        self, images: ImageList, size: Tensor, resized: Tensor, threshold: Tensor
+    ) -> tuple[Tensor, ...]:
+        sizes = images.tensor.shape[2:], (resized[1], resized[0]), (size[1], size[0])
+        return self.model.segment(self.model.pyramid(images.tensor), *sizes, threshold)
+
+
+class ExportedSegmentor(Exported):
+    """Gives (H, W) class indices, and the (K, H, W) logits behind them."""
+
+    def check(self, cfg: CfgNode) -> None:
+        self.output_names = ["labels", "logits"]
+
+    def results(
+        self, images: ImageList, size: Tensor, resized: Tensor, threshold: Tensor
+    ) -> tuple[Tensor, ...]:
+        logits = self.model.sem_seg_head(self.model.backbone(images.tensor))[0][0]
+        logits = sem_seg_postprocess(logits, (resized[1], resized[0]), size[1], size[0])
+        return logits.argmax(0), logits

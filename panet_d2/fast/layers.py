@@ -76,8 +76,12 @@ class _FastConv(nn.Conv2d):
         if self.padding_mode != "zeros" or x.dim() != 4:  # Never so in a residual block.
             return super().forward(x)
         weight, bias = self.weight, self.bias
-        norm, activation = getattr(self, "norm", None), getattr(self, "activation", None)
-        if type(norm) is FrozenBatchNorm2d:
+        norm: Any = getattr(self, "norm", None)
+        activation = getattr(self, "activation", None)
+        at_rest = type(norm) is nn.BatchNorm2d and not (norm.training or torch.is_grad_enabled())
+        if type(norm) is FrozenBatchNorm2d or (
+            at_rest and norm.affine and norm.track_running_stats
+        ):
             (weight, bias), norm = self._folded(), None
         if residual is None and (type(activation) is nn.ReLU or activation is F.relu):
             activation, relu = None, True

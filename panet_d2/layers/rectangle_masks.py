@@ -9,6 +9,7 @@ import torch
 from detectron2.structures import BitMasks, Boxes
 from torch import Tensor
 
+from .rle import from_bitmap, rectangles, to_rle
 from .roi_align import bilinear_taps
 
 __all__ = ["RectangleMasks"]
@@ -36,6 +37,17 @@ class RectangleMasks(BitMasks):
         # The last row is an empty rectangle, for padding.
         self.rectangles = torch.from_numpy(np.vstack([rectangles, [0, 0, 0, 0]]).astype(np.int64))
         self.spans = torch.from_numpy(np.stack([np.cumsum(lengths) - lengths, lengths], axis=1))
+
+    @classmethod
+    def of(cls, masks: Any, size: tuple[int, int]) -> "RectangleMasks":
+        """From detectron2's ``BitMasks`` or ``PolygonMasks``."""
+        if isinstance(masks, cls):
+            return masks
+        if isinstance(masks, BitMasks):
+            rles = [from_bitmap(mask) for mask in masks.tensor.cpu().numpy()]
+        else:
+            rles = [to_rle(polygons, *size) for polygons in masks.polygons]
+        return cls(*rectangles(rles, size[0]), len(rles), size)
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -65,13 +77,24 @@ class RectangleMasks(BitMasks):
     @property
     def tensor(self) -> Tensor:
         """The (G, H, W) bitmaps, for code that needs them."""
-        height, width = self.image_size
-        x0, y0, x1, y1 = self._padded(0, self.longest).unbind(2)
-        steps = torch.zeros(len(self), height + 1, width + 1, dtype=torch.int8, device=self.device)
+        return self.sample(*(torch.arange(side, device=self.device) for side in self.image_size))
+
+    def sample(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """(G, rows, columns): the bitmaps at these increasing positions, which may lie outside."""
+        corners = self._padded(0, self.longest).permute(2, 0, 1).contiguous()
+        x0, y0, x1, y1 = map(torch.searchsorted, (columns, rows) * 2, corners)
+        shape = len(self), len(rows) + 1, len(columns) + 1
+        steps = torch.zeros(shape, dtype=torch.int8, device=self.device)
         mask = torch.arange(len(self), device=self.device)[:, None]
         for y, x, sign in ((y0, x0, 1), (y0, x1, -1), (y1, x0, -1), (y1, x1, 1)):
             steps.index_put_((mask, y, x), steps.new_tensor(sign), accumulate=True)
         return steps.cumsum_(1).cumsum_(2)[:, :-1, :-1].bool()
+
+    def centroids(self) -> Tensor:
+        """(G, 2): the mean x and y index of each mask's pixels, in float64."""
+        low, high = self._padded(0, self.longest).double().split(2, dim=2)
+        areas = (high - low).prod(2, keepdim=True)
+        return ((low + high - 1) * areas).sum(1) / (2 * areas.sum(1)).clamp(min=1)
 
     def nonempty(self) -> Tensor:
         return self.spans[:, 1] > 0

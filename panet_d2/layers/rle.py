@@ -3,20 +3,24 @@
 A mask's *edges* are the positions, in column-major order, where it turns on, off, on and so on.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 import pycocotools.mask as mask_util
 
 __all__ = [
     "Rle",
     "crop",
+    "damaged_rles",
     "decode_counts",
     "from_bitmap",
     "from_edges",
     "from_label_map",
     "from_patch",
+    "paint",
     "rectangles",
     "to_rle",
 ]
@@ -40,7 +44,9 @@ def to_rle(segmentation: Any, height: int, width: int) -> Rle:
 
 
 def from_bitmap(mask: np.ndarray) -> Rle:
-    return _as_text(mask_util.encode(np.asfortranarray(mask, np.uint8)))
+    pixels = np.ascontiguousarray(mask, bool)
+    left, top, width, height = cv2.boundingRect(pixels.view(np.uint8))
+    return from_patch(pixels[top : top + height, left : left + width], left, top, *mask.shape)
 
 
 def from_edges(edges: np.ndarray, height: int, width: int) -> Rle:
@@ -99,6 +105,13 @@ def decode_counts(rles: Sequence[Rle]) -> tuple[np.ndarray, np.ndarray, np.ndarr
     return counts, mask, place
 
 
+def damaged_rles(rles: list[Rle]) -> np.ndarray:
+    """Which masks' runs do not add up to their size. pycocotools can hang on those."""
+    counts, mask, _ = decode_counts(rles)
+    totals = np.bincount(mask, np.where(counts < 0, np.inf, counts), minlength=len(rles))
+    return np.flatnonzero(totals != [math.prod(rle["size"]) for rle in rles])
+
+
 def rectangles(rles: Sequence[Rle], height: int) -> tuple[np.ndarray, np.ndarray]:
     """The masks as disjoint rectangles, (K, 4) of x0, y0, x1, y1, and the mask that each is of."""
     counts, mask, place = decode_counts(rles)
@@ -129,3 +142,11 @@ def crop(rle: Rle) -> tuple[np.ndarray, int, int]:
     for x0, _, x1, _ in boxes[wide]:
         steps[0, x0:x1] = 1
     return np.cumsum(steps[:-1], axis=0, dtype=np.int8).view(bool), left, top
+
+
+def paint(labels: np.ndarray, masks: Iterable[tuple[int, Rle]]) -> np.ndarray:
+    """Write each value into ``labels`` where its mask is, later ones over earlier ones."""
+    for value, rle in masks:
+        patch, left, top = crop(rle)
+        np.copyto(labels[top : top + len(patch), left : left + patch.shape[1]], value, where=patch)
+    return labels

@@ -1,20 +1,32 @@
 """The model components. Importing this package enters them in detectron2's registries."""
 
+from .backbone.dilated import DilatedResNet
 from .backbone.pafpn import PAFPN
 from .backbone.timm import TimmBackbone
 from .panet.anchors import PANetRoundedAnchorGenerator
 from .panet.box_head import PANetBoxHead
 from .panet.mask_head import PANetMaskHead
 from .panet.roi_heads import PANetCascadeROIHeads, PANetROIHeads, add_adaptive_pooling
+from .rcnn.meta_arch import ClassicRCNN
+from .solo.meta_arch import SOLO, DecoupledSOLO, PANetSOLOv2
+from .stlnet.head import STLNetHead
+from .stlnet.texture import TextureBranch
 from .upgrade import upgrade_config, upgrade_model
 
 __all__ = [
     "PAFPN",
+    "SOLO",
+    "ClassicRCNN",
+    "DecoupledSOLO",
+    "DilatedResNet",
     "PANetBoxHead",
     "PANetCascadeROIHeads",
     "PANetMaskHead",
     "PANetROIHeads",
     "PANetRoundedAnchorGenerator",
+    "PANetSOLOv2",
+    "STLNetHead",
+    "TextureBranch",
     "TimmBackbone",
     "add_adaptive_pooling",
     "upgrade_config",

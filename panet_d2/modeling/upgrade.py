@@ -15,6 +15,7 @@ from torch import nn
 from ..config import add_panet_config
 from ..layers.ramp import DEFAULT_STEPS, ramps_in
 from .backbone.pafpn import PAFPN
+from .families import family_of
 from .panet.mask_head import PANetMaskHead
 from .panet.roi_heads import PANetCascadeROIHeads, PANetROIHeads, add_adaptive_pooling
 
@@ -32,6 +33,7 @@ _NAMES = {
     "CascadeROIHeads": "PANetCascadeROIHeads",
     "MaskRCNNConvUpsampleHead": "PANetMaskHead",
 }
+_WITHOUT_ROI_HEADS = ("RetinaNet", "ProposalNetwork")
 _ANY_BACKBONE = "build_pafpn_backbone"
 _LAZY_PATHS = {
     "neck": ("backbone",),
@@ -81,7 +83,7 @@ def _upgrade_yaml(cfg: Any, parts: Sequence[str] | None) -> None:
         name = model[_NODES[part]].NAME
         if part == "neck":
             return None if model.FPN.IN_FEATURES else f"{name} has no FPN"
-        if model.META_ARCHITECTURE in ("RetinaNet", "ProposalNetwork", "SemanticSegmentor"):
+        if family_of(cfg).name != "R-CNN" or model.META_ARCHITECTURE in _WITHOUT_ROI_HEADS:
             return f"{model.META_ARCHITECTURE} has no ROI heads"
         if part == "mask_head" and not model.MASK_ON:
             return "MODEL.MASK_ON is off"

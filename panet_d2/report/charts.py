@@ -35,7 +35,7 @@ def _tradeoff(models: list[dict], task: str) -> Figure | None:
             seeds = model["by_seed"][task]
             axes.plot([latency] * len(seeds), seeds, "_", color=f"C{number}")
             (points[model["name"]],) = axes.plot(latency, np.mean(seeds), "o", color=f"C{number}")
-    axes.set(xlabel="latency (ms an image)", ylabel=f"{TASK_NAMES[task]} AP (dashes: seeds)")
+    axes.set(xlabel="latency (ms an image)", ylabel=f"{TASK_NAMES[task]} (dashes: seeds)")
     axes.set_xlim(0, 1.1 * axes.get_xlim()[1])
     axes.margins(y=0.25)
     _legend(axes, points)
@@ -47,8 +47,8 @@ def _learning(models: list[dict], task: str) -> Figure | None:
     lines = {}
     for axes, key, label in zip(
         panels,
-        ("loss", "AP"),
-        ("training loss", f"validation {TASK_NAMES[task].lower()} AP"),
+        ("loss", "score"),
+        ("training loss", f"validation {TASK_NAMES[task]}"),
         strict=True,
     ):
         for number, model in enumerate(models):
@@ -57,7 +57,7 @@ def _learning(models: list[dict], task: str) -> Figure | None:
                     "color": f"C{number}",
                     "alpha": 0.7,
                     "linewidth": 1,
-                    "marker": "." * (key == "AP"),
+                    "marker": "." * (key == "score"),
                 }
                 (lines[model["name"]],) = axes.plot(*np.transpose(points), **style)
         axes.set(xlabel="step", ylabel=label)
@@ -65,7 +65,9 @@ def _learning(models: list[dict], task: str) -> Figure | None:
     return figure if lines else None
 
 
-def _precision(models: list[dict], _: str) -> Figure:
+def _precision(models: list[dict], _: str) -> Figure | None:
+    if not models[0]["precision"]:
+        return None
     figure, panels = _panels(2)
     for axes, iou in zip(panels, models[0]["precision"], strict=True):
         lines = {

@@ -18,7 +18,7 @@ def plot_curves(metrics: list[dict[str, float]], path: Path) -> None:
     keys = sorted({key for row in metrics for key in row})
     panels = (
         (losses, "Loss", [key for key in keys if key in ("total_loss", "validation_loss")]),
-        (scores, "Validation AP", [key for key in keys if key.endswith("/AP")]),
+        (scores, "Validation score", [key for key in keys if key.endswith(("/AP", "/mIoU"))]),
     )
     for axes, title, names in panels:
         for name in names:
@@ -32,14 +32,16 @@ def plot_curves(metrics: list[dict[str, float]], path: Path) -> None:
         axes.grid(alpha=0.3)
         if names:
             axes.legend()
-    prefix = f"{panels[1][2][-1]}-" if panels[1][2] else "AP-"
+    prefix = f"{panels[1][2][-1]}-".replace("/mIoU", "/IoU") if panels[1][2] else "AP-"
     latest = {
         key[len(prefix) :]: v for row in metrics for key, v in row.items() if key.startswith(prefix)
     }
     worst = sorted(latest, key=latest.__getitem__)[:_MOST_CLASSES]
     classes.barh(range(len(worst)), [latest[name] for name in worst])
     classes.set_yticks(range(len(worst)), worst, parse_math=False)
-    title = "Latest AP by class" + (f" (lowest {len(worst)})" if len(worst) < len(latest) else "")
+    title = "Latest score by class" + (
+        f" (lowest {len(worst)})" if len(worst) < len(latest) else ""
+    )
     classes.set(title=title, xlim=(0, 100))
     with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=100)

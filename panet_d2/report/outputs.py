@@ -15,16 +15,19 @@ import numpy as np
 
 from ..data.dataset import annotation_area
 from ..data.inputs import Frame
+from ..data.semantic import predicted_map
 from ..engine.detections import Detection
-from ..files import atomic_write
-from ..layers.rle import crop
+from ..engine.predictor import Predictor
+from ..files import atomic_write, write_text
+from ..layers.rle import crop, paint
 from ..weights.checkpoint import ModelCard
 from .overlay import draw
+from .texture import texture_picture
 
 __all__ = ["FOLDERS", "WRITERS", "Write"]
 
 Write = Callable[[Frame, Sequence[Detection]], None]
-FOLDERS = ("overlays", "label_maps", "dataset")
+FOLDERS = ("overlays", "label_maps", "dataset", "texture")
 
 
 def _save_image(path: Path, pixels: np.ndarray) -> None:
@@ -59,7 +62,8 @@ def _coco_fields(frame: Frame, detection: Detection, card: ModelCard) -> dict[st
 
 
 @contextmanager
-def _results(folder: Path, card: ModelCard) -> Iterator[Write]:
+def _results(folder: Path, predictor: Predictor) -> Iterator[Write]:
+    card = predictor.card
     with atomic_write(folder / "predictions.json") as file, _json_list(file) as add:
 
         def write(frame: Frame, detections: Sequence[Detection]) -> None:
@@ -74,11 +78,12 @@ def _results(folder: Path, card: ModelCard) -> Iterator[Write]:
 
 
 @contextmanager
-def _overlays(folder: Path, card: ModelCard) -> Iterator[Write]:
+def _overlays(folder: Path, predictor: Predictor) -> Iterator[Write]:
+    card = predictor.card
     video = cv2.VideoWriter()
 
     def write(frame: Frame, detections: Sequence[Detection]) -> None:
-        picture = draw(frame.bgr, detections, card.classes)
+        picture = draw(frame.bgr, detections, card.classes, areas=predictor.family.semantic)
         path = (
             folder / "overlays" / f"{frame.source.stem}.{'jpg' if frame.number is None else 'mp4'}"
         )
@@ -99,17 +104,34 @@ def _overlays(folder: Path, card: ModelCard) -> Iterator[Write]:
 
 
 @contextmanager
-def _label_maps(folder: Path, card: ModelCard) -> Iterator[Write]:
+def _label_maps(folder: Path, predictor: Predictor) -> Iterator[Write]:
+    if not (predictor.family.semantic or predictor.cfg.MODEL.MASK_ON):
+        raise ValueError("--save label-maps needs a model that predicts masks")
+
     def write(frame: Frame, detections: Sequence[Detection]) -> None:
         many = len(detections) > np.iinfo(np.uint16).max
-        labels = np.zeros(frame.bgr.shape[:2], np.int32 if many else np.uint16)
-        # Where objects overlap, the one with the higher score is drawn last.
-        for number, detection in reversed(list(enumerate(detections, start=1))):
-            mask, left, top = crop(detection["segmentation"])
-            labels[top : top + mask.shape[0], left : left + mask.shape[1]][mask] = number
+        if predictor.family.semantic:
+            labels = _class_map(frame, detections, predictor.classes)
+        else:
+            # Where objects overlap, the one with the higher score is drawn last.
+            masks = [(number, d["segmentation"]) for number, d in enumerate(detections, start=1)]
+            labels = paint(
+                np.zeros(frame.bgr.shape[:2], np.int32 if many else np.uint16), masks[::-1]
+            )
         _save_image(folder / "label_maps" / f"{frame.stem}.{'tif' if many else 'png'}", labels)
 
     yield write
+
+
+def _class_map(frame: Frame, areas: Sequence[Detection], classes: list[str]) -> np.ndarray:
+    labels = predicted_map(areas, frame.bgr.shape[:2], max(len(classes), 255))
+    return labels if labels.dtype == np.uint8 else labels.astype(np.uint16)
+
+
+@contextmanager
+def _texture(folder: Path, predictor: Predictor) -> Iterator[Write]:
+    picture = texture_picture(predictor)
+    yield lambda frame, _: _save_image(folder / "texture" / f"{frame.stem}.jpg", picture(frame.bgr))
 
 
 def _as_text(name: str) -> str:
@@ -121,7 +143,8 @@ def _as_text(name: str) -> str:
 
 
 @contextmanager
-def _table(folder: Path, card: ModelCard) -> Iterator[Write]:
+def _table(folder: Path, predictor: Predictor) -> Iterator[Write]:
+    card = predictor.card
     # The BOM is how Excel knows UTF-8.
     with atomic_write(folder / "instances.csv") as file:
         text = io.TextIOWrapper(file, "utf-8-sig", newline="")  # type: ignore[type-var]
@@ -161,15 +184,33 @@ def _table(folder: Path, card: ModelCard) -> Iterator[Write]:
         text.detach()
 
 
-@contextmanager
-def _dataset(folder: Path, card: ModelCard) -> Iterator[Write]:
-    """A copy of the images with COCO annotations, to correct in a labelling tool."""
-    folder, count = folder / "dataset", 0
-    if (folder / "annotations.json").exists():
+def _dataset(folder: Path, predictor: Predictor) -> AbstractContextManager[Write]:
+    """A copy of the images with the model's labels, to correct in a labelling tool."""
+    folder = folder / "dataset"
+    if any((folder / name).exists() for name in ("annotations.json", "classes.txt")):
         raise ValueError(
             f"{folder} exists, and may hold corrections; move it, or choose another --output"
         )
     folder.mkdir(exist_ok=True)
+    return (_semantic_dataset if predictor.family.semantic else _coco_dataset)(
+        folder, predictor.card
+    )
+
+
+@contextmanager
+def _semantic_dataset(folder: Path, card: ModelCard) -> Iterator[Write]:
+    def write(frame: Frame, detections: Sequence[Detection]) -> None:
+        _save_image(folder / "images" / f"{frame.stem}.png", frame.bgr)
+        labels = _class_map(frame, detections, card.classes)
+        _save_image(folder / "labels" / f"{frame.stem}.png", labels)
+
+    yield write
+    write_text(folder / "classes.txt", "".join(f"{i} {n}\n" for i, n in enumerate(card.classes)))
+
+
+@contextmanager
+def _coco_dataset(folder: Path, card: ModelCard) -> Iterator[Write]:
+    count = 0
     categories = [
         {"id": i, "name": name} for i, name in zip(card.category_ids, card.classes, strict=True)
     ]
@@ -215,10 +256,11 @@ def _dataset(folder: Path, card: ModelCard) -> Iterator[Write]:
         file.write(b"}\n")
 
 
-WRITERS: dict[str, Callable[[Path, ModelCard], AbstractContextManager[Write]]] = {
+WRITERS: dict[str, Callable[[Path, Predictor], AbstractContextManager[Write]]] = {
     "overlays": _overlays,
     "results": _results,
     "dataset": _dataset,
     "label-maps": _label_maps,
     "csv": _table,
+    "texture": _texture,
 }

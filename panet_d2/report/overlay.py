@@ -37,9 +37,17 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 
 
 def draw(
-    bgr: np.ndarray, detections: Sequence[Detection], classes: Sequence[str], *, scores: bool = True
+    bgr: np.ndarray,
+    detections: Sequence[Detection],
+    classes: Sequence[str],
+    *,
+    scores: bool = True,
+    areas: bool = False,
 ) -> np.ndarray:
-    """A copy of the image with the objects on it, coloured by class if there are several."""
+    """A copy of the image with the objects on it, coloured by class if there are several.
+
+    ``areas`` says that each is all of a class's pixels, which is then named at its widest spot.
+    """
     canvas = bgr.copy()
     scale = max(canvas.shape[:2])
     size = max(min(scale // 55, 60), 9)
@@ -64,9 +72,17 @@ def draw(
             if confidence > 0.05:
                 cv2.circle(canvas, (round(x), round(y)), 2 * line, (255, 255, 255), -1)
     for detection in ordered:
-        text = classes[detection["class_index"]] + (f" {detection['score']:.0%}" if scores else "")
+        text = classes[detection["class_index"]] + (
+            f" {detection['score']:.2f}" if scores and not areas else ""
+        )
         label = _label(text, size)
         left, top, width, _ = (max(round(value), 0) for value in detection["bbox"])
+        if areas:
+            mask, left, top = crop(detection["segmentation"])
+            depth = cv2.distanceTransform(np.pad(mask, 1).view(np.uint8), cv2.DIST_L1, 3)
+            _, reach, _, (x, y) = cv2.minMaxLoc(depth)
+            left, top = max(left + x - label.shape[1] // 2, 0), max(top + y - size // 2, 0)
+            width = round(3 * reach)
         # A label much wider than its object would hide the neighbours.
         if label.shape[1] <= 2 * width or len(ordered) <= 5:
             region = canvas[top : top + label.shape[0], left : left + label.shape[1]]
@@ -97,7 +113,11 @@ def sample_sheet(dataset: Dataset, columns: int = 4, rows: int = 3, cell: int = 
     for number in range(count):
         record = dataset.records[number * len(dataset.records) // count]
         picture = draw(
-            read_record_image(record), labels_as_detections(record), dataset.classes, scores=False
+            read_record_image(record),
+            labels_as_detections(record),
+            dataset.classes,
+            scores=False,
+            areas=dataset.semantic,
         )
         factor = (cell - 8) / max(picture.shape)
         size = [max(round(side * factor), 1) for side in picture.shape[1::-1]]

@@ -8,7 +8,6 @@ import cv2
 import jinja2
 
 from ..analysis.compare import Entry
-from ..analysis.errors import CONFIDENT
 from ..data.dataset import Dataset
 from ..data.mapper import read_record_image
 from . import tables
@@ -27,10 +26,23 @@ def _address(content: bytes, kind: str) -> str:
 def _pictures(index: int, entries: list[Entry], dataset: Dataset) -> list[tuple[str, str]]:
     record = dataset.records[index]
     image = read_record_image(record)
-    drawn = [("Labels", draw(image, labels_as_detections(record), dataset.classes, scores=False))]
+    drawn = [
+        (
+            "Labels",
+            draw(
+                image,
+                labels_as_detections(record),
+                dataset.classes,
+                scores=False,
+                areas=dataset.semantic,
+            ),
+        )
+    ]
     for entry in entries[:2]:
-        confident = [d for d in entry.runs[0].detections[index] if d["score"] >= CONFIDENT]
-        drawn.append((entry.name, draw(image, confident, dataset.classes)))
+        confident = [
+            d for d in entry.runs[0].detections[index] if d["score"] >= entry.runs[0].confident
+        ]
+        drawn.append((entry.name, draw(image, confident, dataset.classes, areas=dataset.semantic)))
     factor = min(_PICTURE_SIDE / max(image.shape), 1)
     size = [max(round(side * factor), 1) for side in image.shape[1::-1]]
     small = (

@@ -6,6 +6,8 @@ from typing import Any
 
 from tabulate import tabulate
 
+from ..engine.scoring import main_metric
+
 __all__ = [
     "TASK_NAMES",
     "cost_table",
@@ -16,7 +18,7 @@ __all__ = [
     "verdicts",
 ]
 
-TASK_NAMES = {"segm": "Mask", "bbox": "Box", "boundary": "Boundary"}
+TASK_NAMES = {"segm": "mask AP", "bbox": "box AP", "boundary": "boundary AP", "sem_seg": "mIoU"}
 Table = list[list[str]]  # The first row is the heading.
 _COSTS = {
     "parameters_m": ("Parameters (M)", ".1f"),
@@ -40,24 +42,31 @@ def _cell(model: dict[str, Any], task: str, key: str) -> str:
 
 def summary_table(report: dict[str, Any]) -> Table:
     tasks = report["tasks"]
-    rows = [["Model", *(f"{TASK_NAMES[task]} AP" for task in tasks), "Latency (ms)", "Verdict"]]
+    rows = [["Model", *(TASK_NAMES[task] for task in tasks), "Latency (ms)", "Verdict"]]
     for model in report["models"]:
         latency = f"{model['cost']['latency_ms']:.0f}" if "latency_ms" in model["cost"] else "–"
         verdict = (
-            model["differences"][tasks[0]]["AP"]["verdict"] if model["differences"] else "baseline"
+            model["differences"][tasks[0]][main_metric(tasks[0])]["verdict"]
+            if model["differences"]
+            else "baseline"
         )
         rows.append(
-            [model["name"], *(_cell(model, task, "AP") for task in tasks), latency, verdict]
+            [
+                model["name"],
+                *(_cell(model, task, main_metric(task)) for task in tasks),
+                latency,
+                verdict,
+            ]
         )
     return rows
 
 
 def verdicts(report: dict[str, Any]) -> list[str]:
     task, (baseline, *others) = report["tasks"][0], report["models"]
-    changes = {model["name"]: model["differences"][task]["AP"] for model in others}
+    changes = {model["name"]: model["differences"][task][main_metric(task)] for model in others}
     return [
         f"{name} against {baseline['name']}: {change['verdict']}, {_interval(change)} "
-        f"{TASK_NAMES[task].lower()} AP."
+        f"{TASK_NAMES[task]}."
         for name, change in changes.items()
     ]
 
@@ -73,7 +82,7 @@ def detail_table(report: dict[str, Any], task: str) -> Table:
     return [
         ["", *(model["name"] for model in models)],
         *rows,
-        *[["AP by seed", *seeds]] * (report["seeds"] > 1),
+        *[["By seed", *seeds]] * (report["seeds"] > 1),
     ]
 
 

@@ -97,8 +97,11 @@ def _read_file(path: str) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def read_checkpoint(name: str | Path) -> Checkpoint:
-    """Read a file, a run folder, a URL, a ``detectron2://`` path or a hub name."""
+def read_checkpoint(name: str | Path, *, convert: bool = True) -> Checkpoint:
+    """Read a file, a run folder, a URL, a ``detectron2://`` path or a hub name.
+
+    ``convert`` gives the keys of the authors' and torchvision's files detectron2's names.
+    """
     name = str(name)
     if "://" not in name:
         path = str(find_checkpoint(Path(name)))
@@ -133,11 +136,11 @@ def read_checkpoint(name: str | Path) -> Checkpoint:
         raise ValueError(f"{name} holds no weights")
     if broken := [key for key, tensor in weights.items() if not _finite(tensor)]:
         raise ValueError(f"{name} has NaN or infinite weights in {', '.join(broken[:5])}")
-    if is_official(weights):
+    if convert and is_official(weights):
         return Checkpoint(name, convert_official(weights), author="PANet")
-    if is_torchvision_detector(weights):
+    if convert and is_torchvision_detector(weights):
         return Checkpoint(name, convert_torchvision(weights), author="torchvision")
-    if is_torchvision_resnet(weights):
+    if convert and is_torchvision_resnet(weights):
         return Checkpoint(name, convert_resnet(weights), author="torchvision", short_keys=True)
     return Checkpoint(
         path if "://" not in name else name,

@@ -22,6 +22,7 @@ _UNUSED = re.compile(
 )
 _PER_CLASS = re.compile(
     r"\.(cls_score|bbox_pred|mask_head\.predictor|point_head\.predictor|prediction)\.(weight|bias)$"
+    r"|^(cls_score|sem_seg_head\.(classifier|auxiliary)\.2|svm|regressor)\.(weight|bias|fitted)$"
 )
 _NEW_PARTS = re.compile(r"\.(pan_path|fc_branch)\.")
 _RAMP = ".ramp.progress"
@@ -144,7 +145,7 @@ def _keep_rows(match: _Match, known: list[str], classes: list[str]) -> None:
     changed = []
     for key in filter(_PER_CLASS.search, list(match.found)):
         source, target = match.found[key], match.own[key].cpu().clone()
-        background = int(".box_predictor." in key and ".cls_score." in key)
+        background = int(bool(re.search(r"^cls_score|\.box_predictor\..*cls_score", key)))
         if len(source) % (len(known) + background) or len(target) % (len(classes) + background):
             continue  # One output for all classes.
         source_rows = source.unflatten(0, (len(known) + background, -1))

@@ -22,6 +22,7 @@ _STRUCTURE = (
         for node in ("RESNETS", "TIMM", "FPN", "ANCHOR_GENERATOR", "PANET.BOX_HEAD")
     ),
     *("MODEL.ROI_BOX_HEAD.", "MODEL.ROI_MASK_HEAD.", "MODEL.ROI_HEADS.IN_FEATURES"),
+    *(f"MODEL.SOLO.{key}" for key in ("STRIDES", "GRIDS", "RANGES", "FIT_TO_DATA")),
     *("MODEL.RPN.IN_FEATURES", "MODEL.RPN.CONV_DIMS", "MODEL.RPN.BBOX_REG_WEIGHTS"),
 )
 _PART_KEYS = {"BACKBONE": "BOTTOM_UP", "ROI_HEADS": "POOLING", "ROI_MASK_HEAD": "MASK_FC"}
@@ -79,7 +80,7 @@ def _agrees(cfg: CfgNode, implied: dict[str, Any]) -> bool:
 
 def input_settings(cfg: CfgNode, checkpoint: Checkpoint) -> dict[str, Any]:
     """The normalisation and stride placement that these weights need, where they tell."""
-    if is_detector(checkpoint) and (home := _home_config(checkpoint)):
+    if (checkpoint.card or is_detector(checkpoint)) and (home := _home_config(checkpoint)):
         return {key: value for key, value in flatten(home) if key in _INPUT}
     if checkpoint.author in ("timm", "torchvision"):
         return hub_settings(checkpoint.path if checkpoint.path.startswith(HUB_PREFIX) else None)

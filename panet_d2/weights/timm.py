@@ -11,7 +11,14 @@ from torch import Tensor
 from ..compat import optional_import
 from ..files import atomic_write, read_json
 
-__all__ = ["HUB_PREFIX", "convert_resnet", "hub_settings", "is_torchvision_resnet", "resnet_key"]
+__all__ = [
+    "HUB_PREFIX",
+    "convert_resnet",
+    "hub_file",
+    "hub_settings",
+    "is_torchvision_resnet",
+    "resnet_key",
+]
 
 HUB_PREFIX = "hf://"
 _RESNET_KEY = re.compile(
@@ -49,7 +56,7 @@ def convert_resnet(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _feature_weights(name: str, file: Path) -> dict[str, Tensor]:
     """The weights as ``TimmBackbone`` holds them. timm itself knows what to rename and drop."""
-    card = read_json(_download(name, "config.json"))
+    card = read_json(hub_file(name, "config.json"))
     model = optional_import("timm", "timm").create_model(
         card["architecture"],
         features_only=True,
@@ -59,7 +66,7 @@ def _feature_weights(name: str, file: Path) -> dict[str, Tensor]:
     return {f"bottom_up.model.{key}": tensor for key, tensor in model.state_dict().items()}
 
 
-def _download(name: str, file: str) -> Path:
+def hub_file(name: str, file: str) -> Path:
     import huggingface_hub
 
     repository = name.removeprefix(HUB_PREFIX)
@@ -77,7 +84,7 @@ def _download(name: str, file: str) -> Path:
 
 def hub_settings(name: str | None) -> dict[str, Any]:
     """The config values that these weights were trained with; with no name, torchvision's."""
-    card = read_json(_download(name, "config.json")).get("pretrained_cfg", {}) if name else {}
+    card = read_json(hub_file(name, "config.json")).get("pretrained_cfg", {}) if name else {}
     return {
         "INPUT.FORMAT": "RGB",
         "MODEL.PIXEL_MEAN": [round(255 * v, 4) for v in card.get("mean", (0.485, 0.456, 0.406))],
@@ -97,7 +104,7 @@ class _HubHandler(PathHandler):
         from huggingface_hub import cached_assets_path
         from safetensors.torch import load_file
 
-        source = _download(path, "model.safetensors")
+        source = hub_file(path, "model.safetensors")
         folder = cached_assets_path("panet_d2", path.removeprefix(HUB_PREFIX), source.parent.name)
         converted = folder / "detectron2.pth"
         with FileLock(folder / "lock"):

@@ -15,6 +15,7 @@ from .coco import read_coco
 from .label_maps import read_label_maps
 from .labelme import read_labelme
 from .registered import read_registered
+from .semantic import read_semantic, semantic_layout
 from .voc import read_voc
 from .yolo import label_file, read_yolo
 
@@ -37,6 +38,8 @@ def read_dataset(source: str | Path, masks: str | Path = "") -> Dataset:
             raise ValueError(f"{source} is not a file, a folder or a registered dataset")
         if path.is_dir():
             return read_label_maps(path, Path(masks).absolute()) if masks else _read_folder(path)
+        if path.suffix.lower() == ".txt" and path.parent.parent.name == "ImageSets":
+            return read_voc(path.parents[2], list_files(path.parents[2]), listed=path)
         if path.suffix.lower() in (".yaml", ".yml"):
             return read_yolo(path)
         return read_labelme(path, [path]) if _mentions(path, b'"shapes"') else read_coco(path)
@@ -81,6 +84,13 @@ def _read_folder(folder: Path) -> Dataset:
         return read_voc(folder, files)
     if labelled_by_text:
         return read_yolo(folder)
+    if layout := semantic_layout(folder):
+        return read_semantic(*layout)
+    if (folder / "images").is_dir() and (folder / "labels").is_dir():
+        raise ValueError(
+            f"{folder} needs a classes.txt if its label values are classes. If they are objects, "
+            f"name {folder / 'images'} as the data and {folder / 'labels'} as --masks"
+        )
     if (folder / "images").is_dir() and (folder / "masks").is_dir():
         return read_label_maps(folder / "images", folder / "masks")
     if len(texts) == 1:

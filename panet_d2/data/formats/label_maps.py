@@ -14,16 +14,17 @@ from ..dataset import Dataset
 from ..images import is_image, list_files, read_label_map
 from ..locate import fold, split_named
 
-__all__ = ["read_label_maps"]
+__all__ = ["pair_with_maps", "read_label_maps"]
 
-_ENDING = re.compile(r"[-_.](masks?|labels?|seg|instances?|gt)$")
+_ENDING = re.compile(r"[-_.](masks?|labels?|seg|instances?|gt|l)$")
 
 
-def read_label_maps(source: Path, masks: Path) -> Dataset:
+def pair_with_maps(
+    builder: DatasetBuilder, source: Path, masks: Path
+) -> list[tuple[Path, Path, str | None]]:
+    """Each image outside the test split, with its label map and its split."""
     if not masks.is_dir():
         raise ValueError(f"The folder of label maps {masks} does not exist")
-    builder = DatasetBuilder(source)
-    index = builder.add_class("object")
     maps = defaultdict(list)
     for path in list_files(masks):
         if path.suffix.lower() in (".png", ".tif", ".tiff", ".bmp"):
@@ -34,22 +35,27 @@ def read_label_maps(source: Path, masks: Path) -> Dataset:
     taken = {path for paths in maps.values() for path in paths}
     pairs = []
     for image in list_files(source):
-        if is_image(image) and image not in taken:
+        split = split_named(image.relative_to(source))
+        if is_image(image) and image not in taken and split != "test":
             found = maps.get(fold(image.stem)) or maps.get(fold(image.name)) or []
             # Equal names in several folders are told apart by the folders' own names.
             shared = [len(set(p.relative_to(masks).parts[:-1]) & set(image.parts)) for p in found]
             found = [p for p, count in zip(found, shared, strict=True) if count == max(shared)]
             if len(found) == 1:
-                pairs.append((image, found[0]))
+                pairs.append((image, found[0], split))
             else:
                 problem = "several label maps" if found else "no label map"
                 builder.report("fault", f"Images with {problem} in {masks}", image)
-    binary = all(_is_binary(path) for _, path in pairs)
-    for image, path in progress_bar(pairs, "label maps"):
+    return pairs
+
+
+def read_label_maps(source: Path, masks: Path) -> Dataset:
+    builder = DatasetBuilder(source)
+    index, pairs = builder.add_class("object"), pair_with_maps(builder, source, masks)
+    binary = all(_is_binary(path) for _, path, _ in pairs)
+    for image, path, split in progress_bar(pairs, "label maps"):
         with builder.reading(path):
-            labels, split = read_label_map(path), split_named(image.relative_to(source))
-            if split == "test":
-                continue
+            labels = read_label_map(path)
             if binary:
                 count, labels = cv2.connectedComponents((labels > 0).astype(np.uint8))
                 if count > 2:

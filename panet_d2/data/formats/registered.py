@@ -6,6 +6,7 @@ from detectron2.structures import BoxMode
 from ...progress import progress_bar
 from ..builder import DatasetBuilder
 from ..dataset import Dataset
+from .semantic import add_class_maps
 
 __all__ = ["read_registered"]
 
@@ -22,6 +23,19 @@ def read_registered(name: str) -> Dataset:
         for key, value in metadata.items()
         if key.startswith(("keypoint", "stuff", "ignore"))
     }
+    if entries and all("sem_seg_file_name" in e and "annotations" not in e for e in entries):
+        if "stuff_classes" not in metadata:
+            raise ValueError(f"The registered dataset {name} needs stuff_classes in its metadata")
+        # Some sets, ADE20K among them, give two classes one name.
+        labels = metadata["stuff_classes"]
+        class_by_value: dict[int, int | None] = {
+            i: builder.add_class(f"{label} ({i})" if label in labels[:i] else label, i)
+            for i, label in enumerate(labels)
+        }
+        class_by_value[metadata.get("ignore_label", 255)] = None
+        maps = [(entry["file_name"], entry["sem_seg_file_name"], None) for entry in entries]
+        add_class_maps(builder, maps, class_by_value)
+        return builder.finish(semantic=True)
     highest = max((a["category_id"] for e in entries for a in e.get("annotations", ())), default=0)
     own_ids = {i: own for own, i in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
     names = metadata.get("thing_classes") or range(highest + 1)

@@ -15,7 +15,8 @@ __all__ = ["read_voc"]
 _VOID = 255
 
 
-def read_voc(source: Path, files: list[Path]) -> Dataset:
+def read_voc(source: Path, files: list[Path], listed: Path | None = None) -> Dataset:
+    """``listed`` is a file of ``ImageSets``, which then says which images to read."""
     builder = DatasetBuilder(source)
     root = source.parent if source.name.lower() == "annotations" else source
     images, maps = {}, {}
@@ -24,8 +25,12 @@ def read_voc(source: Path, files: list[Path]) -> Dataset:
             maps[fold(path.stem)] = path
         elif not path.parent.name.startswith("Segmentation"):
             images[fold(path.stem)] = images[str(path.with_suffix(""))] = path
-    held_out = _validation_names(root)
-    for path in (file for file in files if file.suffix.lower() == ".xml"):
+    labels = {path: path.stem for path in files if path.suffix.lower() == ".xml"}
+    present, held_out = set(labels.values()), set() if listed else _image_set(root, "val")
+    wanted = _names(listed) if listed else present - _image_set(root, "test") or present
+    for name in sorted(wanted - present):
+        builder.report("fault", "Listed images have no XML file", name)
+    for path in (path for path, name in labels.items() if name in wanted):
         with builder.reading(path):
             try:
                 tree = ElementTree.parse(path).getroot()
@@ -53,13 +58,23 @@ def read_voc(source: Path, files: list[Path]) -> Dataset:
                     )
                     index = builder.add_class(node.findtext("name", ""))
                     # VOC counts pixels from 1 and includes both ends.
+                    before = len(record["annotations"])
                     box = [x0 - 1, y0 - 1, x1, y1]
                     builder.add_object(record, index, where, mask=masks.get(number), box=box)
+                    if (
+                        node.findtext("difficult", "").strip() == "1"
+                        and len(record["annotations"]) > before
+                    ):
+                        record["annotations"][-1]["difficult"] = True
     return builder.finish(sort_classes=True)
 
 
-def _validation_names(root: Path) -> set[str]:
+def _names(listed: Path) -> set[str]:
+    return {line.split()[0] for line in read_text(listed).splitlines() if line.strip()}
+
+
+def _image_set(root: Path, split: str) -> set[str]:
     for task in ("Segmentation", "Main"):
-        if (listed := root / "ImageSets" / task / "val.txt").is_file():
-            return {line.strip() for line in read_text(listed).splitlines()}
+        if (listed := root / "ImageSets" / task / f"{split}.txt").is_file():
+            return _names(listed)
     return set()

@@ -1,0 +1,6 @@
+_BASE_: "decoupled_solo_R_50_1x.yaml"
+INPUT:
+  MIN_SIZE_TRAIN: (640, 672, 704, 736, 768, 800)
+SOLVER:
+  STEPS: (202500, 247500)
+  MAX_ITER: 270000

@@ -1,0 +1,11 @@
+_BASE_: "decoupled_solo_R_50_3x.yaml"
+MODEL:
+  SOLO:
+    NUM_CONVS: 4
+    SHARED_TOWER: True
+    RANGES: [[1, 64], [32, 128], [64, 256], [128, 512], [256, 2048]]
+INPUT:
+  MIN_SIZE_TRAIN: (352, 384, 416, 448, 480, 512)
+  MAX_SIZE_TRAIN: 852
+  MIN_SIZE_TEST: 512
+  MAX_SIZE_TEST: 852

@@ -1,0 +1,6 @@
+_BASE_: "solo_R_50.yaml"
+MODEL:
+  META_ARCHITECTURE: "PANetSOLOv2"
+  SOLO:
+    CONV_DIM: 512
+    NUM_CONVS: 4

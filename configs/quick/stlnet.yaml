@@ -1,0 +1,27 @@
+# A narrow STLNet on ResNet-18 for two CPU cores. Texture is at stride 8, and context at 16.
+_BASE_: "../custom/stlnet_R_50.yaml"
+MODEL:
+  WEIGHTS: "hf://timm/resnet18.tv_in1k"
+  RESNETS:
+    DEPTH: 18
+    RES2_OUT_CHANNELS: 64
+  SEM_SEG_HEAD:
+    CONVS_DIM: 64
+  STLNET:
+    OUTPUT_STRIDE: 16
+    DILATIONS: (3, 6, 9)
+INPUT:
+  MIN_SIZE_TRAIN: (288, 480)
+  MAX_SIZE_TRAIN: 1024
+  MIN_SIZE_TEST: 360
+  MAX_SIZE_TEST: 720
+  CROP:
+    SIZE: [224, 224]
+DATALOADER:
+  NUM_WORKERS: 0
+SOLVER:
+  IMS_PER_BATCH: 4
+  BASE_LR: 0.0005
+  WARMUP_ITERS: 50
+  MAX_ITER: 1000
+  CHECKPOINT_PERIOD: 200

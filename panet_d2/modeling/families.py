@@ -1,0 +1,97 @@
+"""All that the commands need to know about a kind of model. A new family adds an entry here."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from detectron2.config import CfgNode
+
+__all__ = ["Family", "family_of"]
+
+Settings = dict[str, Any]
+
+
+def _nothing(*_: Any) -> Settings:
+    return {}
+
+
+@dataclass(frozen=True)
+class Family:
+    """Attributes:
+    classes_key, threshold_key: the config keys of the class count and the lowest score kept.
+    semantic: it labels pixels, not objects.
+    confident: the score from which a person would act on a detection.
+    fit_sizes: settings for objects of these (width, height) in pixels, on images of this side.
+    make_room: settings that let it find this many objects in one image.
+    """
+
+    name: str
+    classes_key: str
+    threshold_key: str = ""
+    semantic: bool = False
+    confident: float = 0.5
+    fit_sizes: Callable[[CfgNode, np.ndarray, float], Settings] = _nothing
+    make_room: Callable[[CfgNode, int], Settings] = _nothing
+
+
+def _anchors(cfg: CfgNode, sides: np.ndarray, image: float) -> Settings:
+    first = int(2 ** np.clip(round(math.log2(np.percentile(np.sqrt(sides.prod(1)), 10))), 3, 5))
+    shapes = sides[:, 1] / sides[:, 0]
+    flat, tall = int((shapes < 1 / 3).mean() > 0.05), int((shapes > 3).mean() > 0.05)
+    return {
+        "MODEL.ANCHOR_GENERATOR.SIZES": [[first << level] for level in range(5)],
+        "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [[0.25] * flat + [0.5, 1.0, 2.0] + [4.0] * tall],
+    }
+
+
+def _more_proposals(cfg: CfgNode, count: int) -> Settings:
+    return {
+        f"MODEL.RPN.{key}": max(cfg.MODEL.RPN[key], share * count)
+        for key, share in (("PRE_NMS_TOPK_TEST", 8), ("POST_NMS_TOPK_TEST", 3))
+    }
+
+
+def _grids(cfg: CfgNode, sides: np.ndarray, image: float) -> Settings:
+    """The published proportions, with a finest cell about as large as the small objects."""
+    small, median = np.percentile(np.sqrt(sides.prod(1)), [10, 50])
+    finest = float(np.clip(image / np.clip(small, 8, 24), 16, 80))
+    top = 16 * round(np.clip(1.2 * median, 32, 96) / 16)
+    ranges = [[1, top], *([top * 2**i // 2, top * 2**i * 2] for i in range(3)), [top * 4, 100_000]]
+    grids = [round(finest * share) for share in (1, 0.9, 0.6, 0.4, 0.3)]
+    five_levels = len(cfg.MODEL.SOLO.IN_FEATURES) == 5
+    fitted = {"MODEL.SOLO.GRIDS": grids, "MODEL.SOLO.RANGES": ranges} if five_levels else {}
+    return fitted | {"MODEL.SOLO.FIT_TO_DATA": False}
+
+
+def _more_candidates(cfg: CfgNode, count: int) -> Settings:
+    return {"MODEL.SOLO.PRE_NMS_TOPK_TEST": max(cfg.MODEL.SOLO.PRE_NMS_TOPK_TEST, 5 * count)}
+
+
+def _crops(cfg: CfgNode, sides: np.ndarray, image: float) -> Settings:
+    short = cfg.INPUT.MIN_SIZE_TEST or round(image)
+    return {
+        "INPUT.MIN_SIZE_TRAIN": (round(short * 0.75), round(short * 1.5)),
+        "INPUT.MAX_SIZE_TRAIN": round(cfg.INPUT.MAX_SIZE_TEST * 1.5),
+        "INPUT.CROP.SIZE": [round(short * 0.75 / 16) * 16] * 2,
+    }
+
+
+def family_of(cfg: CfgNode) -> Family:
+    architecture = cfg.MODEL.META_ARCHITECTURE
+
+    def keys(node: str) -> tuple[str, str]:
+        return f"MODEL.{node}.NUM_CLASSES", f"MODEL.{node}.SCORE_THRESH_TEST"
+
+    if architecture in ("SOLO", "DecoupledSOLO", "PANetSOLOv2"):
+        return Family("SOLO", *keys("SOLO"), fit_sizes=_grids, make_room=_more_candidates)
+    if architecture == "SemanticSegmentor":
+        return Family("semantic", keys("SEM_SEG_HEAD")[0], semantic=True, fit_sizes=_crops)
+    if architecture == "ClassicRCNN":
+        own = cfg.MODEL.CLASSIC_RCNN
+        if own.SEGMENTATION.ENABLED:
+            return Family("classic R-CNN", keys("CLASSIC_RCNN")[0], semantic=True)
+        return Family("classic R-CNN", *keys("CLASSIC_RCNN"), confident=0.5 * (not own.SVM.ENABLED))
+    node = "RETINANET" if architecture == "RetinaNet" else "ROI_HEADS"
+    return Family("R-CNN", *keys(node), fit_sizes=_anchors, make_room=_more_proposals)

@@ -1,0 +1,1 @@
+"""Classic R-CNN (Girshick et al., 2016)."""

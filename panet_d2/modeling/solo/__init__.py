@@ -1,0 +1,1 @@
+"""SOLO, Decoupled SOLO and SOLOv2 (Wang et al., 2020)."""

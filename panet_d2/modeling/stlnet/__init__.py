@@ -1,0 +1,1 @@
+"""STLNet (Zhu et al., 2021)."""
