@@ -97,6 +97,7 @@ _BY_NODE: dict[str, dict[str, Any]] = {
     "INPUT.LARGE_SCALE_JITTER": {"ENABLED": False, "SCALES": (0.1, 2.0), "SIZE": 0},
     "SOLVER": {
         "OPTIMIZER": "SGD",
+        "BACKBONE_LR_FACTOR": 1.0,
         "POLY_LR_POWER": 0.9,
         "CLIP_GLOBAL_NORM": 0.0,
         "ACCUMULATION_STEPS": 1,

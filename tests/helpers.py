@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import zlib
 from pathlib import Path
@@ -134,3 +135,10 @@ def full_batch():
             size, proposal_boxes=Boxes(boxes.tensor + 1), objectness_logits=centres[:, 2]
         )
     return items
+
+
+def doc_example(page, marker):
+    """The one Python block of a docs page that holds ``marker``."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    (block,) = (block for block in blocks if marker in block)
+    return block

@@ -9,6 +9,7 @@ ROWS = [
     "progress",
     "compat",
     "lazy",
+    "defaults",
     "config",
     "layers",
     "modeling",
@@ -40,3 +41,11 @@ def test_missing_detectron2_says_how_to_get_it():
         [sys.executable, "-c", code], capture_output=True, text=True, env=ENVIRONMENT
     )
     assert "conda-forge detectron2" in done.stderr
+
+
+def test_families_do_not_import_each_other():
+    families = {"panet", "solo", "stlnet", "rcnn"}
+    for path in (p for name in families for p in (ROOT / "panet_d2/modeling" / name).glob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == 2:
+                assert node.module.split(".")[0] not in families, path

@@ -19,7 +19,8 @@ DATALOADER:
   ASPECT_RATIO_GROUPING: False
 SOLVER:
   IMS_PER_BATCH: 32  # images that a batch's windows are drawn from
-  BASE_LR: 0.001
+  BASE_LR: 0.01  # for the new classifier
+  BACKBONE_LR_FACTOR: 0.1
   BIAS_LR_FACTOR: 2.0
   WEIGHT_DECAY: 0.0005
   WEIGHT_DECAY_BIAS: 0.0

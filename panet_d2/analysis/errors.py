@@ -36,7 +36,9 @@ def _pixel_errors(
     edges = cv2.morphologyEx(truth.astype(np.int16), cv2.MORPH_GRADIENT, np.ones((7, 7))) > 0
     right, labelled = truth == predicted, truth != void
     kinds = {"correct": right, "at a border": ~right & edges, "elsewhere": ~right & ~edges}
-    counts = {kind: np.count_nonzero(pixels & labelled) / 1000 for kind, pixels in kinds.items()}
+    counts = {
+        kind: float(np.count_nonzero(pixels & labelled)) / 1000 for kind, pixels in kinds.items()
+    }
     return counts, counts["correct"] / (sum(counts.values()) or 1)
 
 

@@ -108,9 +108,8 @@ class StagedTrainer(PANetTrainer):
                 overlaps = pairwise_iou(Boxes(self.rcnn.propose(item)), _objects(record)[0])
             return (overlaps >= 0.5).any(0)
 
-        datasets = {"training": self.records} | {
-            "validation": d.records for d in self.splits.val.values()
-        }
+        held_out = [record for dataset in self.splits.val.values() for record in dataset.records]
+        datasets = {"training": self.records} | ({"validation": held_out} if held_out else {})
         threads = ThreadPoolExecutor(os.cpu_count())
         try:
             for name, records in datasets.items():

@@ -26,7 +26,8 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         recipe = copy.deepcopy(lazy.optimizer)
         recipe.params.model = model
         return instantiate(recipe)
-    rate_factor: Any = getattr(model, "rate_factor", lambda _: 1.0)
+    backbone = model.get_submodule("backbone")
+    pretrained = set(getattr(backbone, "bottom_up", backbone).parameters())
     groups: dict[tuple, list] = defaultdict(list)
     for group in get_default_optimizer_params(
         model,
@@ -37,7 +38,8 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     ):
         # v0.6 makes a group of every tensor, which defeats the fused kernels.
         for parameter in group["params"]:
-            rate = group.get("lr", solver.BASE_LR) * rate_factor(parameter)
+            rate = group.get("lr", solver.BASE_LR)
+            rate *= solver.BACKBONE_LR_FACTOR if parameter in pretrained else 1
             groups[rate, group.get("weight_decay", solver.WEIGHT_DECAY)].append(parameter)
     merged = [{"params": p, "lr": lr, "weight_decay": decay} for (lr, decay), p in groups.items()]
     fused = True if cfg.SPEED.ACCELERATE else None

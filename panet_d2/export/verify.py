@@ -38,8 +38,8 @@ def verify(run: Runner, model: Any, cfg: CfgNode, images: Sequence[np.ndarray] =
         agreeing, count = (_pixels if semantic else _objects)(run, model, cfg, bgr)
         if agreeing < (_LEAST_PIXELS if semantic else _LEAST_SHARE) * count:
             raise ValueError(
-                f"The export differs from PyTorch on an image of {bgr.shape[1]}×{bgr.shape[0]}: only "
-                f"{agreeing} of {count} {'pixels' if semantic else 'detections'} agree. "
+                f"The export differs from PyTorch on an image of {bgr.shape[1]}×{bgr.shape[0]}: "
+                f"only {agreeing} of {count} {'pixels' if semantic else 'detections'} agree. "
                 "Nothing was written"
             )
     if not semantic and any(len(output) for output in run(np.zeros((64, 90, 3), np.uint8), 1.0)):

@@ -158,7 +158,7 @@ def _table(folder: Path, predictor: Predictor) -> Iterator[Write]:
                 area, centre = width * height, [x + width / 2, y + height / 2]
                 if "segmentation" in detection:
                     mask, left, top = crop(detection["segmentation"])
-                    if area := np.count_nonzero(mask):
+                    if area := int(np.count_nonzero(mask)):
                         moments = cv2.moments(mask.view(np.uint8))
                         centre = [
                             left + 0.5 + moments["m10"] / area,

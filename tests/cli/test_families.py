@@ -16,7 +16,6 @@ from panet_d2.modeling.rcnn.proposals import graph_regions
 
 OVERFIT = {"SOLVER.WARMUP_ITERS": 10, "INPUT.RANDOM_FLIP": "none"}
 RCNN = {
-    
     "SOLVER.MAX_ITER": 2,
     "SOLVER.IMS_PER_BATCH": 2,
     "SOLVER.BASE_LR": 1e-5,
@@ -45,7 +44,10 @@ def stages(panet, model):
 
 @pytest.mark.parametrize("name", ["solo", "decoupled_solo", "solov2"])
 def test_solo_overfits_and_exports(name, panet, shapes, tmp_path):
-    run, settings = tmp_path / "run", SMALL_SOLO | OVERFIT | {"SOLVER.MAX_ITER": 320 if name == "solo" else 160}
+    run, settings = (
+        tmp_path / "run",
+        SMALL_SOLO | OVERFIT | {"SOLVER.MAX_ITER": 320 if name == "solo" else 160},
+    )
     results = fit(panet, shapes, run, settings, "--config", f"quick/{name}")
     assert results["segm"]["AP50"] > 90
     assert Predictor(run).cfg.MODEL.SOLO.GRIDS[0] == 16  # Fitted to these small images.
@@ -118,7 +120,9 @@ def test_an_instance_model_refuses_semantic_labels(panet, trained, painted):
 @pytest.fixture
 def rcnn(tmp_path):
     """Settings that start from a small classifier with random weights."""
-    torch.save(timm.create_model("test_resnet", zero_init_last=False).state_dict(), tmp_path / "start.pth")
+    torch.save(
+        timm.create_model("test_resnet", zero_init_last=False).state_dict(), tmp_path / "start.pth"
+    )
     return RCNN | {"MODEL.WEIGHTS": tmp_path / "start.pth"}
 
 

@@ -86,7 +86,7 @@ class Torchvision(Contender):
             }
             targets.append({key: value.to(self.device) for key, value in target.items()})
         self.optimizer.zero_grad()
-        sum(self.model(self._images(), targets).values()).backward()
+        torch.stack([*self.model(self._images(), targets).values()]).sum().backward()
         self.clock.lap("backward")
         self.optimizer.step()
 

@@ -39,7 +39,7 @@ def semantic_layout(folder: Path) -> tuple[Path, Path, Path] | None:
 
 
 def _read_classes(path: Path) -> tuple[dict[int, str], bool]:
-    """Each value's name, and whether the file states the values: as ``7 road`` or ``R G B road``."""
+    """Each value's name, and whether the file states values: as ``7 road`` or ``R G B road``."""
     lines = [line.strip() for line in read_text(path).strip().splitlines()]
     numbered = [_NUMBERED.fullmatch(line) for line in lines if line]
     if not (numbered and all(numbered)):

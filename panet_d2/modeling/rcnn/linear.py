@@ -10,7 +10,7 @@ from ...compat import optional_import
 
 __all__ = ["MinedSVM", "feature_scale", "fit_ridge", "fit_svm", "fit_svr", "thinned"]
 
-Linear = tuple[np.ndarray, np.ndarray]  # weights and bias
+Linear = tuple[np.ndarray, Any]  # weights and bias
 
 _HARD, _EASY, _REFIT_AFTER = -1.0001, -1.2, 2000
 # The most feature values in one fit, so that memory does not grow with the dataset.

@@ -138,10 +138,6 @@ class ClassicRCNN(NormalizesImages):
             "regions": segmentation.REGIONS,
         }
 
-    def rate_factor(self, parameter: nn.Parameter) -> float:
-        """The new classifier learns ten times as fast as the pretrained layers."""
-        return 10.0 if any(parameter is own for own in self.cls_score.parameters()) else 1.0
-
     def _bgr(self, item: dict[str, Any]) -> np.ndarray:
         pixels = item["image"].permute(1, 2, 0).to("cpu", torch.uint8).numpy()
         return np.ascontiguousarray(pixels if self.input_format == "BGR" else pixels[..., ::-1])

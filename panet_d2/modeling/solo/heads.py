@@ -227,12 +227,14 @@ class DynamicHead(GridHead):
     def __init__(
         self,
         *,
+        width: int = 512,
+        depth: int = 4,
         kernel_dim: int = 256,
         feature_dim: int = 128,
         feature_levels: int = 4,
         **common: Any,
     ) -> None:
-        super().__init__(**{"width": 512, "depth": 4} | common)
+        super().__init__(width=width, depth=depth, **common)
         self.mask_strides = (4,) * len(self.grids)
         self.kernel_tower = self._tower("xy")
         self.kernel_output = _output(self.width, kernel_dim, 3, bias=0)

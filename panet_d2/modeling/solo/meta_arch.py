@@ -134,7 +134,8 @@ class SOLO(NormalizesImages):
     ) -> dict[str, Tensor]:
         # The targets are worked out on the CPU, so a GPU is never waited for.
         head, objects = self.head, [_with_masks(instances.to("cpu")) for instances in targets]
-        classes, cells, wanted = [], {}, []
+        cells: dict[int, list[Tensor]] = {}
+        classes, wanted = [], []
         for level, grid in enumerate(head.grids):
             cells[level], masks = [], []
             for own in objects:

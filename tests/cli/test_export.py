@@ -1,0 +1,89 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import doc_example, tiny_config
+
+from panet_d2 import Predictor
+from panet_d2.engine.build import build_model
+from panet_d2.export import rcnn
+from panet_d2.weights.checkpoint import ModelCard, write_checkpoint
+
+WITHOUT_US = "import sys; sys.modules.update(detectron2=None, panet_d2=None{})\n"
+
+
+def run_example(marker, folder, blocked=""):
+    code = WITHOUT_US.format(blocked) + doc_example("predict.md", marker)
+    done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_onnx_scores_as_pytorch_does_and_runs_without_us(panet, trained, data):
+    model = data / "model.onnx"
+    assert panet("export", trained, "--format", "onnx", "--output", model).status == 0
+    ours, exported = (
+        json.loads(panet("eval", m, "--data", data, "--json").out) for m in (trained, model)
+    )
+    assert exported["segm"]["AP"] == pytest.approx(ours["segm"]["AP"], abs=0.1)
+    assert panet("predict", model, data, "--output", data / "out", "--threshold", 0.3).status == 0
+    bench = panet("bench", model, "--data", data, "--batches", 1, "--runs", 1, "--models", "ours")
+    assert "whole graph" in bench.out
+
+    photo = (data / "0001.jpg").rename(data / "photo.jpg")
+    predictor = Predictor(trained)
+    best = predictor.classes[predictor(photo)["instances"].pred_classes[0]]
+    assert run_example("onnxruntime", data, ", torch=None").startswith(best)
+
+
+def test_torchscript_runs_without_us(panet, trained, data):
+    assert (
+        panet("export", trained, "--format", "torchscript", "--output", data / "model.pt").status
+        == 0
+    )
+    (data / "0001.jpg").rename(data / "photo.jpg")
+    assert "96, 128" in run_example("torch.jit.load", data)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"MODEL.MASK_ON": False},
+        {
+            "MODEL.ROI_HEADS.NAME": "PANetCascadeROIHeads",
+            "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": True,
+        },
+    ],
+)
+def test_box_only_and_cascade_models_pass_the_check(panet, trained, tmp_path, settings):
+    cfg = tiny_config(settings)
+    model = build_model(cfg)
+    weights = torch.load(trained / "model_final.pth")["model"]
+    model.load_state_dict(
+        {k: v for k, v in weights.items() if "roi_heads.box" not in k}, strict=False
+    )
+    write_checkpoint(
+        tmp_path / "model.pth", model.state_dict(), ModelCard(cfg, list("abc"), [1, 2, 3])
+    )
+    done = panet("export", tmp_path / "model.pth", "--output", tmp_path / "model.onnx")
+    assert done.status == 0 and ("masks" in done.err) == cfg.MODEL.MASK_ON, done.err
+
+
+def test_an_export_that_differs_writes_nothing(panet, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(rcnn, "_within", lambda boxes, _: boxes + 2)
+    (tmp_path / "model.pt").write_text("earlier")
+    done = panet("export", trained, "--output", tmp_path / "model.pt")
+    assert done.status == 2 and "differs from PyTorch" in done.err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_int8_reports_its_loss_and_is_refused_beyond_the_limit(
+    panet, trained, shapes, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("panet_d2.cli.export._MOST_LOSS", -100)
+    done = panet("export", trained, "--output", tmp_path / "model.onnx", "--int8", "--data", shapes)
+    assert (
+        done.status == 2 and "int8 takes segm AP from" in done.err and not list(tmp_path.iterdir())
+    )
