@@ -18,7 +18,8 @@ INPUT:
 SOLVER:
   OPTIMIZER: "AdamW"
   IMS_PER_BATCH: 4
-  BASE_LR: 0.0002
+  BASE_LR: 0.0005
+  BACKBONE_LR_FACTOR: 0.1  # At the full rate it forgets ImageNet before the heads have learned.
   WEIGHT_DECAY: 0.05
   LR_SCHEDULER_NAME: "WarmupCosineLR"
   WARMUP_ITERS: 100

@@ -6,5 +6,3 @@ MODEL:
     NAME: "build_timm_pafpn_backbone"
   TIMM:
     NAME: "convnext_tiny"
-SOLVER:
-  BASE_LR: 0.0001

@@ -103,7 +103,7 @@ def train(
     if not resume:  # Before the data is read, which can take a minute.
         RunFolder(recipe.starting_config(config, overrides).OUTPUT_DIR).require_unused()
     cfg, splits = recipe.prepare(config, overrides, epochs, model)
-    trainer = (StagedTrainer if family_of(cfg).name == "classic R-CNN" else PANetTrainer)(
+    trainer = (StagedTrainer if family_of(cfg).staged else PANetTrainer)(
         cfg, splits, explicit=overrides
     )
     trainer.resume_or_load(resume)

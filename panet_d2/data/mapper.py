@@ -99,7 +99,7 @@ class RecordMapper(DatasetMapper):
                 raise ValueError("dataloader.train.mapper must be detectron2's DatasetMapper")
             arguments["augmentations"] = instantiate(mapper.augmentations)
             arguments["recompute_boxes"] = mapper.get("recompute_boxes", False)
-        dense = family_of(cfg).name == "semantic"
+        dense = family_of(cfg).semantic and not family_of(cfg).staged
         if dense:
             void, background = cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE, (metadata or {}).get(BACKGROUND)
             arguments["paint"] = functools.partial(label_map, void=void, background=background)

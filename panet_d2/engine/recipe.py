@@ -26,9 +26,8 @@ __all__ = ["follow_batch", "prepare", "starting_config"]
 
 logger = logging.getLogger(__name__)
 _VALIDATIONS = 5
-# Smallest and largest short side, and the fewest and most steps.
-_LIMITS = {"cpu": (256, 512, 1500, 3000), "cuda": (512, 1024, 1500, 20000)}
-_EPOCHS = 30
+# Smallest and largest short side, epochs, and the fewest and most steps.
+_LIMITS = {"cpu": (256, 512, 5, 600, 3000), "cuda": (512, 1024, 30, 1500, 20000)}
 _SMALL_OBJECT = 24
 
 
@@ -82,7 +81,7 @@ def prepare(
         batch = max(recipe_batch // parts, 1) * parts * workers
         settle(cfg, {"SOLVER.IMS_PER_BATCH": batch}, "For these processes", overrides)
     follow_batch(cfg, recipe_batch, overrides)
-    if not config and family.name != "classic R-CNN":  # That one keeps the images' own sizes.
+    if not config and not family.staged:
         inherited = _inherit(cfg, train, overrides) if "MODEL.WEIGHTS" in overrides else []
         _choose_recipe(cfg, train, [*overrides, *inherited])
     if epochs is not None:
@@ -108,7 +107,9 @@ def _make_paths_absolute(cfg: CfgNode) -> None:
 
 def _choose_recipe(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> None:
     """Fit image size, anchors and schedule to the data."""
-    smallest, largest, fewest, most = _LIMITS["cpu" if cfg.MODEL.DEVICE == "cpu" else "cuda"]
+    smallest, largest, epochs, fewest, most = _LIMITS[
+        "cpu" if cfg.MODEL.DEVICE == "cpu" else "cuda"
+    ]
     sides = np.sort([(record["height"], record["width"]) for record in train.records], axis=1)
     counts = [sum(not a["iscrowd"] for a in record["annotations"]) for record in train.records]
     boxes = object_sides(train) / np.repeat(sides[:, 0], counts)[:, None]  # in short sides
@@ -130,7 +131,9 @@ def _choose_recipe(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> N
 
     fit_to_sizes(cfg, train, explicit)
 
-    steps = int(np.clip(_EPOCHS * len(train.records) / cfg.SOLVER.IMS_PER_BATCH, fewest, most))
+    steps = int(np.clip(epochs * len(train.records) / cfg.SOLVER.IMS_PER_BATCH, fewest, most))
+    if cfg.MODEL.DEVICE == "cpu":  # The families that need longer say so in their own configs.
+        steps = max(steps, cfg.SOLVER.MAX_ITER)
     settle(cfg, {"SOLVER.MAX_ITER": steps}, "Schedule", explicit)
 
 

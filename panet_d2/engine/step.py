@@ -27,7 +27,9 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         recipe.params.model = model
         return instantiate(recipe)
     backbone = model.get_submodule("backbone")
-    pretrained = set(getattr(backbone, "bottom_up", backbone).parameters())
+    pretrained = set(
+        getattr(backbone, "bottom_up", backbone).parameters() if cfg.MODEL.WEIGHTS else ()
+    )
     groups: dict[tuple, list] = defaultdict(list)
     for group in get_default_optimizer_params(
         model,

@@ -67,7 +67,7 @@ class PANetTrainer(DefaultTrainer):
         cfg.defrost()
         quiet_iopath()
         check_trainable(cfg)
-        if family_of(cfg).name == "classic R-CNN" and type(self) is PANetTrainer:
+        if family_of(cfg).staged and type(self) is PANetTrainer:
             raise ValueError("Classic R-CNN trains in stages: use panet_d2.StagedTrainer")
         self.folder = RunFolder(cfg.OUTPUT_DIR)
         self.splits = (splits or read_splits(cfg)).as_task(semantic=family_of(cfg).semantic)

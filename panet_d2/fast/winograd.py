@@ -20,7 +20,7 @@ _TILES = (4, 6, 7)
 _CHUNK_BYTES = 6 << 20
 _KERNEL_BYTES = 24 << 20
 # Measured costs. A transform, for each point and channel, is worth this many multiplications...
-_TRANSFORM_COST = 130
+_TRANSFORM_COST = 130 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 60
 # ...and transforming the weights is worth this many tiles.
 _WEIGHT_COST = 170
 

@@ -19,18 +19,22 @@ def _nothing(*_: Any) -> Settings:
 
 @dataclass(frozen=True)
 class Family:
-    """Attributes:
-    classes_key, threshold_key: the config keys of the class count and the lowest score kept.
-    semantic: it labels pixels, not objects.
-    confident: the score from which a person would act on a detection.
-    fit_sizes: settings for objects of these (width, height) in pixels, on images of this side.
-    make_room: settings that let it find this many objects in one image.
+    """A kind of model.
+
+    Attributes:
+        classes_key, threshold_key: the config keys of the class count and the lowest score kept.
+        semantic: it labels pixels, not objects.
+        staged: it trains in stages, on images at their own size.
+        confident: the score from which a person would act on a detection.
+        fit_sizes: settings for objects of these (width, height) in pixels, on images of this side.
+        make_room: settings that let it find this many objects in one image.
     """
 
     name: str
     classes_key: str
     threshold_key: str = ""
     semantic: bool = False
+    staged: bool = False
     confident: float = 0.5
     fit_sizes: Callable[[CfgNode, np.ndarray, float], Settings] = _nothing
     make_room: Callable[[CfgNode, int], Settings] = _nothing
@@ -91,7 +95,12 @@ def family_of(cfg: CfgNode) -> Family:
     if architecture == "ClassicRCNN":
         own = cfg.MODEL.CLASSIC_RCNN
         if own.SEGMENTATION.ENABLED:
-            return Family("classic R-CNN", keys("CLASSIC_RCNN")[0], semantic=True)
-        return Family("classic R-CNN", *keys("CLASSIC_RCNN"), confident=0.5 * (not own.SVM.ENABLED))
+            return Family("classic R-CNN", keys("CLASSIC_RCNN")[0], semantic=True, staged=True)
+        return Family(
+            "classic R-CNN",
+            *keys("CLASSIC_RCNN"),
+            staged=True,
+            confident=0.5 * (not own.SVM.ENABLED),
+        )
     node = "RETINANET" if architecture == "RetinaNet" else "ROI_HEADS"
     return Family("R-CNN", *keys(node), fit_sizes=_anchors, make_room=_more_proposals)

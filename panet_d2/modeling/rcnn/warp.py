@@ -13,9 +13,11 @@ __all__ = ["Warp"]
 
 @dataclass(frozen=True)
 class Warp:
-    """Args:
-    context: pixels of the window, on each side, that lie outside the box.
-    mode: "warp", or the tightest square with context ("square") or without ("bare_square").
+    """A window of ``size``² pixels.
+
+    Attributes:
+        context: pixels of the window, on each side, that lie outside the box.
+        mode: "warp", or the tightest square with context ("square") or without ("bare_square").
     """
 
     size: int = 227
