@@ -24,7 +24,7 @@ def test_every_shipped_config_takes_a_step(name):
     }
     if cfg.MODEL.RESNETS.DEPTH < 50:
         narrow = {key: value for key, value in narrow.items() if "RESNETS" not in key}
-    narrow |= {"MODEL.CLASSIC_RCNN.WINDOWS_PER_BATCH": 2, "MODEL.SEM_SEG_HEAD.CONVS_DIM": 32}
+    narrow |= {"MODEL.CLASSIC_RCNN.WINDOWS_PER_BATCH": 2, "MODEL.SEM_SEG_HEAD.CONVS_DIM": 64}
     narrow |= {"MODEL.SOLO.CONV_DIM": 32}
     model = build_model(load_config(name, pairs(narrow)))
     if any(cfg.MODEL.RESNETS.DEFORM_ON_PER_STAGE) and not torch.cuda.is_available():

@@ -4,12 +4,11 @@ import re
 
 import pytest
 import torch
-from detectron2.config import LazyConfig
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from helpers import ROOT, doc_example, pairs, tiny_config
 
 import panet_cli
-from panet_d2 import Predictor
+from panet_d2 import PAFPN, Predictor
 from panet_d2.config import dump_config, find_config
 from panet_d2.defaults import DEFAULTS
 from panet_d2.modeling.upgrade import without_panet
@@ -41,7 +40,7 @@ def test_upgrading_a_config_a_lazy_config_and_a_model(project):
     names = {}
     exec(doc_example("pipelines.md", "upgrade_model"), names)
     assert names["cfg"].MODEL.ROI_HEADS.NAME == "PANetROIHeads"
-    assert "PAFPN" in LazyConfig.to_py(names["lazy"].model.backbone)
+    assert names["lazy"].model.backbone._target_ is PAFPN
     assert hasattr(names["model"].backbone, "pan_path")
 
 

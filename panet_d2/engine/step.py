@@ -26,7 +26,7 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         recipe = copy.deepcopy(lazy.optimizer)
         recipe.params.model = model
         return instantiate(recipe)
-    backbone = model.get_submodule("backbone")
+    backbone: Any = getattr(model, "backbone", model)
     pretrained = set(
         getattr(backbone, "bottom_up", backbone).parameters() if cfg.MODEL.WEIGHTS else ()
     )

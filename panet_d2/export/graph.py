@@ -20,15 +20,18 @@ def _resample(image: Tensor, dim: int, size: Tensor) -> Tensor:
     old = length(image, dim)
     scale = old.double() / size
     reach = scale.clamp(min=1)
-    centres = (torch.arange(size)[:, None] + 0.5) * scale  # type: ignore[call-overload]
+    centres = (torch.arange(size)[:, None].double() + 0.5) * scale  # type: ignore[call-overload]
     pixels = (centres - reach + 0.5).floor().long() + torch.arange((2 * reach).ceil().long())  # type: ignore[call-overload]
-    weights = (1 - (pixels + 0.5 - centres).abs() / reach).clamp(min=0) * (
+    weights = (1 - (pixels.double() + 0.5 - centres).abs() / reach).clamp(min=0) * (
         (pixels >= 0) & (pixels < old)
     )
-    weights = (weights / weights.sum(1, keepdim=True)).float()
+    # Pillow rounds in 22-bit fixed point. As two halves of 11 bits, float32 follows it exactly.
+    fixed = (weights / weights.sum(1, keepdim=True) * 2**22 + 0.5).floor().float()
+    high = (fixed / 2048).floor()
     rows = image.transpose(0, dim)
     taps = rows.flatten(1)[torch.minimum(pixels.clamp(min=0), old - 1)].float()
-    blended = (torch.matmul(weights[:, None], taps)[:, 0] + 0.5).floor()
+    sums = torch.matmul(torch.stack([high, fixed - high * 2048], 1), taps)
+    blended = ((sums[:, 0] + (sums[:, 1] / 2048).floor() + 1024) / 2048).floor()
     return blended.view(-1, rows.shape[1], 3).transpose(0, dim)
 
 

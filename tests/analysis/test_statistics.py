@@ -11,7 +11,7 @@ from panet_d2 import read_dataset
 from panet_d2.analysis.errors import image_errors
 from panet_d2.analysis.intervals import difference
 from panet_d2.analysis.resampling import bootstrap_weights, resampled_scores
-from panet_d2.data.dataset import annotation_area
+from panet_d2.data.dataset import Dataset, annotation_area
 from panet_d2.data.synthetic import generate_shapes
 from panet_d2.layers.rle import from_bitmap
 from panet_d2.report.overlay import labels_as_detections
@@ -104,7 +104,10 @@ def test_errors_are_told_apart():
 
     record = {"annotations": [truth(0), truth(20, kind=1), truth(40), truth(60)]}
     counts, quality = image_errors(
-        record, [found(0), found(1, 0.8), found(20), found(46), found(90), found(60, 0.1)], False
+        Dataset("", [record], ["a", "b"], {}),
+        record,
+        [found(0), found(1, 0.8), found(20), found(46), found(90)],
+        False,
     )
     assert counts == dict.fromkeys(
         ("correct", "duplicate", "class", "localisation", "background", "missed"), 1

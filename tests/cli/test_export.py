@@ -2,13 +2,16 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from helpers import doc_example, tiny_config
+from PIL import Image
 
 from panet_d2 import Predictor
 from panet_d2.engine.build import build_model
 from panet_d2.export import rcnn
+from panet_d2.export.graph import _resample
 from panet_d2.weights.checkpoint import ModelCard, write_checkpoint
 
 WITHOUT_US = "import sys; sys.modules.update(detectron2=None, panet_d2=None{})\n"
@@ -19,6 +22,13 @@ def run_example(marker, folder, blocked=""):
     done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+@pytest.mark.parametrize("size", [(96, 135), (200, 333), (11, 7), (111, 157)])
+def test_the_graph_resizes_as_pillow_does_to_the_bit(size):
+    image = torch.randint(256, (157, 111, 3), dtype=torch.uint8)
+    resized = _resample(_resample(image, 1, torch.tensor(size[0])), 0, torch.tensor(size[1]))
+    assert np.array_equal(resized, Image.fromarray(image.numpy()).resize(size, Image.BILINEAR))
 
 
 def test_onnx_scores_as_pytorch_does_and_runs_without_us(panet, trained, data):

@@ -123,3 +123,12 @@ def test_bench_reports_stages_and_memory(trained, shapes, panet):
     assert all(
         0 < row["network_seconds"] < row["seconds"] and row["peak_memory_mb"] > 0 for row in rows
     )
+
+
+def test_a_compiled_backbone_keeps_its_keys_and_results(trained, shapes):
+    expected = Predictor(trained)(shapes / "0001.jpg")["instances"].scores
+    compiled = Predictor(trained, ["SPEED.COMPILE", True])
+    with torch.compiler.set_stance(force_backend="eager"):  # The graph, without a C++ build.
+        scores = compiled(shapes / "0001.jpg")["instances"].scores
+    assert compiled.model.backbone._compiled_call_impl is not None
+    torch.testing.assert_close(scores, expected, atol=1e-3, rtol=0)

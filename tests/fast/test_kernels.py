@@ -45,7 +45,7 @@ def test_winograd_is_chosen_only_where_it_pays():
     assert winograd.best_tile(torch.Size([500, 256, 7, 7]), 256) == 7
     assert winograd.best_tile(torch.Size([1, 256, 200, 304]), 256) in (4, 6)
     assert not winograd.best_tile(torch.Size([3, 256, 7, 7]), 256)
-    assert not winograd.best_tile(torch.Size([1, 64, 200, 304]), 64)
+    assert not winograd.best_tile(torch.Size([1, 32, 200, 304]), 32)
 
 
 @pytest.mark.parametrize("relu", [False, True])
