@@ -1,6 +1,7 @@
 """Writing an exported model, and reading it back for its check."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ __all__ = ["Runner", "quantize", "write_onnx", "write_torchscript"]
 
 Runner = Callable[[np.ndarray, float], Sequence[np.ndarray]]  # RGB image and threshold to outputs
 _OPSET = 17  # Before 16, ROIAlign is off by half a pixel.
+_OUTPUTS = re.compile(r"cls_score|(row|column)_outputs|kernel_output")  # These stay in float32.
 _EXAMPLE = (203, 317, 3)
 _CALIBRATION_IMAGES = 32
 
@@ -88,7 +90,7 @@ def write_onnx(graph: Exported, card: ModelCard, path: Path) -> Runner:
 
 
 def quantize(path: Path, records: Sequence[Record]) -> None:
-    """Put the backbone's convolutions in int8, with ranges measured on these images."""
+    """Put the backbone and the 3×3 convolutions in int8, with ranges measured on these images."""
     onnx, quantization = (
         optional_import(name, "onnx") for name in ("onnx", "onnxruntime.quantization")
     )
@@ -104,15 +106,16 @@ def quantize(path: Path, records: Sequence[Record]) -> None:
         def get_next(self) -> dict[str, np.ndarray] | None:
             return next(self.remaining, None)
 
-    import os
-    import re
-
+    widths = {tensor.name: tensor.dims for tensor in model.graph.initializer}
     nodes = [
         node.name
         for node in model.graph.node
-        if re.search(os.environ.get("Q", "/bottom_up/"), node.name)
-        and node.op_type in ("Conv", "Add", "Relu", "MaxPool")
-        and (node.op_type == "Conv" or "/bottom_up/" in node.name)
+        if "/bottom_up/" in node.name
+        or (
+            node.op_type == "Conv"
+            and widths.get(node.input[1], [0])[-1] == 3
+            and not _OUTPUTS.search(node.name)
+        )
     ]
     quantization.quantize_static(
         path,

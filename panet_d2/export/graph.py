@@ -15,18 +15,22 @@ from ..modeling.families import family_of
 __all__ = ["Exported", "ExportedSOLO", "ExportedSegmentor"]
 
 
+def _rounded(numerator: Tensor, denominator: Tensor) -> Tensor:
+    return torch.div(2 * numerator + denominator, 2 * denominator, rounding_mode="floor")
+
+
 def _resample(image: Tensor, dim: int, size: Tensor) -> Tensor:
     """Pillow's bilinear resize of (H, W, 3) along one axis, as in training: it also antialiases."""
+    # In integers, since ONNX would lose double precision. A pixel is 2 × size units wide.
     old = length(image, dim)
-    scale = old.double() / size
-    reach = scale.clamp(min=1)
-    centres = (torch.arange(size)[:, None].double() + 0.5) * scale  # type: ignore[call-overload]
-    pixels = (centres - reach + 0.5).floor().long() + torch.arange((2 * reach).ceil().long())  # type: ignore[call-overload]
-    weights = (1 - (pixels.double() + 0.5 - centres).abs() / reach).clamp(min=0) * (
-        (pixels >= 0) & (pixels < old)
-    )
+    reach = 2 * torch.maximum(old, size)
+    centres = (2 * torch.arange(size)[:, None] + 1) * old  # type: ignore[call-overload]
+    first = _rounded(centres - reach, 2 * size)
+    pixels = first + torch.arange((reach + size - 1) // size)  # type: ignore[call-overload]
+    weights = (reach - ((2 * pixels + 1) * size - centres).abs()).clamp(min=0)
+    weights = weights * ((pixels >= 0) & (pixels < old))
     # Pillow rounds in 22-bit fixed point. As two halves of 11 bits, float32 follows it exactly.
-    fixed = (weights / weights.sum(1, keepdim=True) * 2**22 + 0.5).floor().float()
+    fixed = _rounded(weights * 2**22, weights.sum(1, keepdim=True)).float()
     high = (fixed / 2048).floor()
     rows = image.transpose(0, dim)
     taps = rows.flatten(1)[torch.minimum(pixels.clamp(min=0), old - 1)].float()
@@ -64,8 +68,11 @@ class Exported(nn.Module):
     def forward(self, image: Tensor, score_threshold: Tensor | None = None) -> tuple[Tensor, ...]:
         size = resized = torch.stack([length(image, 1), length(image, 0)])
         if self.short:
-            scale = torch.minimum(self.short / size.min().double(), self.long / size.max().double())
-            resized = (size * scale + 0.5).floor().long().clamp(min=1)
+            by_short, by_long = (
+                _rounded(size * self.short, size.min()),
+                _rounded(size * self.long, size.max()),
+            )
+            resized = torch.minimum(by_short, by_long).clamp(min=1)
             image = _resample(_resample(image, 1, resized[0]), 0, resized[1])
         planes, model = image.float().permute(2, 0, 1), self.model
         planes = ((planes[[2, 1, 0]] if self.bgr else planes) - model.pixel_mean) / model.pixel_std

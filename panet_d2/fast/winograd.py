@@ -20,22 +20,25 @@ _TILES = (4, 6, 7)
 _CHUNK_BYTES = 6 << 20
 _KERNEL_BYTES = 24 << 20
 # Measured costs. A transform, for each point and channel, is worth this many multiplications...
-_TRANSFORM_COST = 130 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 60
+_TRANSFORM_COST = 130
 # ...and transforming the weights is worth this many tiles.
 _WEIGHT_COST = 170
+# Without AVX-512, direct convolution is slow enough that narrow layers gain too, in training.
+_TRAINING_TRANSFORM_COST = 130 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 60
 
 
 def best_tile(shape: torch.Size, out_channels: int) -> int:
     """The cheapest tile for an (N, C, H, W) input, or 0 if direct convolution is about as cheap."""
     images, channels, height, width = shape
     pairs = channels * out_channels
+    transform = _TRAINING_TRANSFORM_COST if torch.is_grad_enabled() else _TRANSFORM_COST
     costs = {0: 0.8 * 9 * images * height * width * pairs}
     for tile in _TILES:
         # The largest tile rounds three times worse: only for region grids, which it fits exactly.
         fits = tile < 7 or height % 7 == width % 7 == 0
         if fits and (tile + 2) ** 2 * pairs * 4 <= _KERNEL_BYTES:
             tiles = images * math.ceil(height / tile) * math.ceil(width / tile)
-            transforms = tiles * _TRANSFORM_COST * (channels + out_channels)
+            transforms = tiles * transform * (channels + out_channels)
             costs[tile] = (tile + 2) ** 2 * ((tiles + _WEIGHT_COST) * pairs + transforms)
     return min(costs, key=costs.__getitem__)
 

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from helpers import doc_example, tiny_config
@@ -24,11 +25,19 @@ def run_example(marker, folder, blocked=""):
     return done.stdout
 
 
-@pytest.mark.parametrize("size", [(96, 135), (200, 333), (11, 7), (111, 157)])
-def test_the_graph_resizes_as_pillow_does_to_the_bit(size):
-    image = torch.randint(256, (157, 111, 3), dtype=torch.uint8)
-    resized = _resample(_resample(image, 1, torch.tensor(size[0])), 0, torch.tensor(size[1]))
-    assert np.array_equal(resized, Image.fromarray(image.numpy()).resize(size, Image.BILINEAR))
+class Resize(torch.nn.Module):
+    def forward(self, image, size):
+        return _resample(_resample(image, 1, size[0]), 0, size[1])
+
+
+def test_onnx_resizes_as_pillow_does_to_the_bit(tmp_path):
+    image, path = torch.randint(256, (160, 111, 3), dtype=torch.uint8), str(tmp_path / "a.onnx")
+    names = {"input_names": ["image", "size"], "dynamic_axes": {"image": [0, 1]}}
+    torch.onnx.export(Resize(), (image[:9, :8], torch.tensor([5, 6])), path, dynamo=False, **names)
+    session = onnxruntime.InferenceSession(path)
+    for size in [(96, 135), (333, 200), (11, 7), (111, 160)]:
+        (resized,) = session.run(None, {"image": image.numpy(), "size": np.array(size)})
+        assert np.array_equal(resized, Image.fromarray(image.numpy()).resize(size, Image.BILINEAR))
 
 
 def test_onnx_scores_as_pytorch_does_and_runs_without_us(panet, trained, data):
