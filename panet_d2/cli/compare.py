@@ -134,7 +134,7 @@ def _train_one(folder: Path, overrides: dict[str, Any], jobs: int) -> int:
         train,
         folder.with_suffix(".yaml"),
         overrides | {"OUTPUT_DIR": str(folder)},
-        resume=True,
+        resume=folder.exists(),
         quiet=True,
     )
     if jobs > 1:

@@ -59,7 +59,7 @@ class DatasetBuilder:
 
     def add_class(self, name: Any, own_id: Any = None) -> int:
         """The index of the class of this name, which is added if it is new."""
-        name = unicodedata.normalize("NFC", str(name)).strip()
+        name = unicodedata.normalize("NFC", "" if name is None else str(name)).strip()
         if not name:
             raise ValueError("the class name is empty")
         index = self._classes.setdefault(name, len(self._classes))

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ _VALIDATIONS = 5
 # Smallest and largest short side, epochs, and the fewest and most steps.
 _LIMITS = {"cpu": (256, 512, 5, 600, 3000), "cuda": (512, 1024, 30, 1500, 20000)}
 _SMALL_OBJECT = 24
+_FEW_EXAMPLES = 500
 
 
 def starting_config(config: str | Path | None, overrides: dict[str, Any]) -> CfgNode:
@@ -130,6 +132,19 @@ def _choose_recipe(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> N
     settle(cfg, ranges, "Size ranges", explicit)
 
     fit_to_sizes(cfg, train, explicit)
+    examples = Counter(annotation["category_id"] for annotation in train.objects())
+    if (
+        len(examples) > 1
+        and min(examples.values()) < _FEW_EXAMPLES
+        and family_of(cfg).name == "R-CNN"
+    ):
+        shared = (
+            "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG",
+            "MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK",
+        )
+        settle(
+            cfg, dict.fromkeys(shared, True), "So that rare classes learn from the rest", explicit
+        )
 
     steps = int(np.clip(epochs * len(train.records) / cfg.SOLVER.IMS_PER_BATCH, fewest, most))
     if cfg.MODEL.DEVICE == "cpu":  # The families that need longer say so in their own configs.
@@ -150,7 +165,8 @@ def _inherit(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> list[st
         sizes = ("INPUT.MIN_SIZE", "INPUT.MAX_SIZE", "MODEL.RPN.PRE_NMS", "MODEL.RPN.POST_NMS")
         settings |= {key: value for key, value in flatten(card.cfg) if key.startswith(sizes)}
     settle(cfg, settings, "From the starting model", explicit)
-    return [*settings, *(f"MODEL.ANCHOR_GENERATOR.{key}" for key in cfg.MODEL.ANCHOR_GENERATOR)]
+    shaping = ("MODEL.ANCHOR_GENERATOR.", "MODEL.ROI_BOX_HEAD.", "MODEL.ROI_MASK_HEAD.")
+    return [*settings, *(key for key, _ in flatten(cfg) if key.startswith(shaping))]
 
 
 def _stretched(cfg: CfgNode, factor: float) -> dict[str, Any]:

@@ -273,7 +273,7 @@ class StagedTrainer(PANetTrainer):
         best = []
         for image in self._each(range(len(self.records)), "background threshold"):
             features = torch.tensor(self._stored(image, "features"), device=self.rcnn.device)
-            best.append(best_regions(self.rcnn.region_scores(features))[2])
+            best.append(best_regions(self.rcnn.margins(features).cpu().numpy())[2])
         self.rcnn.background_threshold.fill_(tune_threshold(best))
 
 

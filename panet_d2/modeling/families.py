@@ -1,6 +1,5 @@
 """All that the commands need to know about a kind of model. A new family adds an entry here."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -41,12 +40,26 @@ class Family:
 
 
 def _anchors(cfg: CfgNode, sides: np.ndarray, image: float) -> Settings:
-    first = int(2 ** np.clip(round(math.log2(np.percentile(np.sqrt(sides.prod(1)), 10))), 3, 5))
+    """The sizes that overlap the objects best. Smaller ones lie further apart for their size."""
     shapes = sides[:, 1] / sides[:, 0]
     flat, tall = int((shapes < 1 / 3).mean() > 0.05), int((shapes > 3).mean() > 0.05)
+    ratios = [0.25] * flat + [0.5, 1.0, 2.0] + [4.0] * tall
+    objects, levels = (
+        sides[:: len(sides) // 10_000 + 1, None, None],
+        2 ** np.arange(5)[:, None, None],
+    )
+
+    def mean_overlap(first: int) -> float:
+        anchors = first * levels * np.power.outer(ratios, [-0.5, 0.5])
+        # On average the nearest anchor is off by a quarter of the stride, which starts at 4.
+        shared = np.minimum((objects + anchors) / 2 - levels, np.minimum(objects, anchors))
+        shared = shared.clip(0).prod(-1)
+        return (shared / (objects.prod(-1) + anchors.prod(-1) - shared)).max((1, 2)).mean()
+
+    first = max((8, 16, 32), key=mean_overlap)
     return {
         "MODEL.ANCHOR_GENERATOR.SIZES": [[first << level] for level in range(5)],
-        "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [[0.25] * flat + [0.5, 1.0, 2.0] + [4.0] * tall],
+        "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [ratios],
     }
 
 

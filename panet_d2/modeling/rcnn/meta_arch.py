@@ -212,9 +212,9 @@ class ClassicRCNN(NormalizesImages):
         return {"loss_cls": F.cross_entropy(self.cls_score(top), wanted)}
 
     def _scores(self, features: dict[str, Tensor]) -> Tensor:
-        """(R, K) margins, or probabilities. A class without an SVM scores minus infinity."""
+        """(R, K) margins, or probabilities."""
         if self.use_svm:
-            return self.svm(features[self.layer]).masked_fill(~self.svm.fitted, -torch.inf)
+            return self.margins(features[self.layer])
         return self.cls_score(features["top"]).float().softmax(1)[:, :-1]
 
     def _detect(self, item: dict[str, Any]) -> dict[str, Instances]:
@@ -239,13 +239,16 @@ class ClassicRCNN(NormalizesImages):
             "instances": detector_postprocess(found[kept[: self.test_topk_per_image]], *original)
         }
 
-    def region_scores(self, features: Tensor) -> np.ndarray:
-        return self.svm(features).masked_fill(~self.svm.fitted, -torch.inf).cpu().numpy()
+    def margins(self, features: Tensor) -> Tensor:
+        """(R, K). A class without an SVM scores minus infinity."""
+        if not self.svm.fitted.any():
+            raise ValueError("This classic R-CNN has no SVM yet; finish its run with --resume")
+        return self.svm(features).masked_fill(~self.svm.fitted, -torch.inf)
 
     def _segment(self, item: dict[str, Any]) -> dict[str, Tensor]:
         masks, size = self.region_masks(item), tuple(item["image"].shape[1:])
         regions, classes, scores = best_regions(
-            self.region_scores(self.describe_regions(item, masks))
+            self.margins(self.describe_regions(item, masks)).cpu().numpy()
         )
         count = chosen_count(scores, float(self.background_threshold))
         painted = [(int(classes[i]), masks[regions[i]]) for i in reversed(range(count))]
