@@ -22,7 +22,7 @@ def main() -> int:
     print(f"The demo's data is generated: overlapping discs, squares and triangles, in {FOLDER}")
     for command in (
         f"train --data {train} --val {val} --config quick/panet --output {FOLDER}/run {SETTINGS}",
-        f"predict {FOLDER}/run {val} --output {FOLDER}/predictions",
+        f"predict {FOLDER}/run {val} --output {FOLDER}/predictions --threshold 0.3",
     ):
         print(f"\n$ panet {command}", flush=True)
         if status := panet_cli.main(shlex.split(command)):
