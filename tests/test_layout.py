@@ -5,6 +5,7 @@ import sys
 from helpers import ENVIRONMENT, PANET, ROOT
 
 ROWS = [
+    "choices",
     "files",
     "progress",
     "compat",

@@ -25,18 +25,7 @@ def variants(cfg: CfgNode, *, ablate: bool, fusions: bool) -> dict[str, CfgNode]
     """The baseline first, then the model, then the paper's steps and fusion variants if asked."""
     if lazy_of(cfg):
         raise ValueError("Training a matched pair needs a YAML config")
-    if cfg.MODEL.SEM_SEG_HEAD.NAME == "STLNetHead":
-        steps = {
-            "+ low-level features": {"TEM.ENABLED": False, "PTFEM.ENABLED": False},
-            "+ TEM alone": {"PTFEM.ENABLED": False},
-            "+ PTFEM alone": {"TEM.ENABLED": False},
-        }
-        pair = {"Baseline": {"TEXTURE.ENABLED": False}, "STLNet": {"TEXTURE.ENABLED": True}}
-        return _edited(cfg, "STLNET", pair | (steps if ablate else {}))
-    if family_of(cfg).name == "classic R-CNN":
-        pair = {"Not fine-tuned": {"FINE_TUNE": False}, "Fine-tuned": {"FINE_TUNE": True}}
-        return _edited(cfg, "CLASSIC_RCNN", pair)
-    return _panet_variants(cfg, ablate, fusions)
+    return _BY_FAMILY.get(family_of(cfg).name, _panet_variants)(cfg, ablate, fusions)
 
 
 def _edited(cfg: CfgNode, node: str, edits: dict[str, dict[str, Any]]) -> dict[str, CfgNode]:
@@ -49,7 +38,7 @@ def _edited(cfg: CfgNode, node: str, edits: dict[str, dict[str, Any]]) -> dict[s
 def _panet_variants(cfg: CfgNode, ablate: bool, fusions: bool) -> dict[str, CfgNode]:
     panet = cfg if without_panet(cfg) != cfg else upgrade_config(cfg)
     baseline = without_panet(panet)
-    if family_of(cfg).name != "R-CNN":  # Of PANet's parts, it can take the neck alone.
+    if not family_of(cfg).roi_heads:  # Of PANet's parts, it can take the neck alone.
         return {"On FPN": baseline, "On PAFPN": panet}
     chosen = {"Mask R-CNN" if cfg.MODEL.MASK_ON else "Baseline": baseline, "PANet": panet}
     steps = {"+ bottom-up path": ["neck"], "+ adaptive pooling": ["neck", "pooling"]}
@@ -59,3 +48,23 @@ def _panet_variants(cfg: CfgNode, ablate: bool, fusions: bool) -> dict[str, CfgN
         if has_conv and (cfg.MODEL.MASK_ON or "branch" not in name):
             extra |= _edited(panet, "PANET", {f"PANet, {name}": settings})
     return chosen | {name: variant for name, variant in extra.items() if variant != panet}
+
+
+def _semantic_variants(cfg: CfgNode, ablate: bool, fusions: bool) -> dict[str, CfgNode]:
+    if cfg.MODEL.SEM_SEG_HEAD.NAME != "STLNetHead":
+        return _panet_variants(cfg, ablate, fusions)
+    steps = {
+        "+ low-level features": {"TEM.ENABLED": False, "PTFEM.ENABLED": False},
+        "+ TEM alone": {"PTFEM.ENABLED": False},
+        "+ PTFEM alone": {"TEM.ENABLED": False},
+    }
+    pair = {"Baseline": {"TEXTURE.ENABLED": False}, "STLNet": {"TEXTURE.ENABLED": True}}
+    return _edited(cfg, "STLNET", pair | (steps if ablate else {}))
+
+
+def _classic_variants(cfg: CfgNode, ablate: bool, fusions: bool) -> dict[str, CfgNode]:
+    pair = {"Not fine-tuned": {"FINE_TUNE": False}, "Fine-tuned": {"FINE_TUNE": True}}
+    return _edited(cfg, "CLASSIC_RCNN", pair)
+
+
+_BY_FAMILY = {"semantic": _semantic_variants, "classic R-CNN": _classic_variants}

@@ -52,12 +52,12 @@ def run(args: Namespace) -> None:
 
 def _training_classes(cfg: CfgNode) -> list[str]:
     """The names behind the outputs of a checkpoint that carries none."""
-    semantic = family_of(cfg).semantic
-    listed = "stuff_classes" if semantic else "thing_classes"
+    family = family_of(cfg)
     for name in cfg.DATASETS.TRAIN[:1]:
+        listed = f"{family.catalog_prefix}_classes"
         if name in DatasetCatalog and (classes := MetadataCatalog.get(name).get(listed)):
             return classes
-        return as_task(read_checked(name, cfg.DATASETS.MASKS), semantic=semantic).classes
+        return as_task(read_checked(name, cfg.DATASETS.MASKS), semantic=family.semantic).classes
     return []
 
 

@@ -14,6 +14,7 @@ from detectron2.data.transforms import AugmentationList
 from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
+from ..choices import one_of
 from .dataset import Dataset, Record
 from .mapper import RecordMapper, resizes_later
 
@@ -51,12 +52,8 @@ class _Batches:
         grouping = cfg.DATALOADER.ASPECT_RATIO_GROUPING
         self.wide = [grouping and record["width"] > record["height"] for record in records]
         self.repeats = np.ones(len(records))
-        if cfg.DATALOADER.SAMPLER_TRAIN not in _SAMPLERS:
-            raise ValueError(
-                f"DATALOADER.SAMPLER_TRAIN is {cfg.DATALOADER.SAMPLER_TRAIN!r}; "
-                f"choose from {_SAMPLERS}"
-            )
-        if cfg.DATALOADER.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
+        sampler = one_of("DATALOADER.SAMPLER_TRAIN", cfg.DATALOADER.SAMPLER_TRAIN, _SAMPLERS)
+        if sampler == "RepeatFactorTrainingSampler":
             self.repeats = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency(
                 records, cfg.DATALOADER.REPEAT_THRESHOLD
             ).numpy()

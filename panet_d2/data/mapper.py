@@ -15,6 +15,7 @@ from detectron2.data import detection_utils as utils
 from detectron2.data import transforms as T
 from detectron2.structures import Boxes, Instances, Keypoints
 
+from ..choices import one_of
 from ..layers.polygon_masks import BatchedPolygonMasks
 from ..layers.rectangle_masks import RectangleMasks
 from ..layers.rle import from_bitmap, rectangles, to_rle
@@ -53,8 +54,7 @@ def resizes_later(cfg: CfgNode) -> bool:
 
 def to_model_format(bgr: np.ndarray, image_format: str) -> torch.Tensor:
     """(H, W, 3) to (3, H, W), in the channel order of ``INPUT.FORMAT``."""
-    if image_format not in ("BGR", "RGB"):
-        raise ValueError(f"INPUT.FORMAT is {image_format!r}; choose from BGR and RGB")
+    one_of("INPUT.FORMAT", image_format, ("BGR", "RGB"))
     pixels = cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB) if image_format == "RGB" else bgr.copy()
     return torch.from_numpy(pixels).permute(2, 0, 1)
 

@@ -14,6 +14,7 @@ from detectron2.config import CfgNode, instantiate
 from detectron2.data import MetadataCatalog
 from torch import nn
 
+from ..choices import one_of
 from ..config import apply_overrides, flatten
 from ..fast import accelerate, use_plain_path
 from ..lazy import lazy_of
@@ -59,9 +60,8 @@ def build_model(cfg: CfgNode) -> nn.Module:
 
 def autocast(cfg: CfgNode, *, training: bool) -> torch.autocast:
     """The context for a forward pass at ``SPEED.PRECISION``."""
-    precision, device = cfg.SPEED.PRECISION, torch.device(cfg.MODEL.DEVICE).type
-    if precision not in _PRECISIONS:
-        raise ValueError(f"SPEED.PRECISION is {precision!r}; choose from {_PRECISIONS}")
+    precision = one_of("SPEED.PRECISION", cfg.SPEED.PRECISION, _PRECISIONS)
+    device = torch.device(cfg.MODEL.DEVICE).type
     if precision == "auto":
         mixed = training and (device == "cuda" or cfg.SOLVER.AMP.ENABLED)
         older_gpu = device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
@@ -139,9 +139,9 @@ def _card_for(cfg: CfgNode, classes: list[str]) -> ModelCard:
     """Without names, those of a registered training set if they fit, or else numbers."""
     count = len(classes) or dict(flatten(cfg))[family_of(cfg).classes_key]
     registered = MetadataCatalog.get(cfg.DATASETS.TRAIN[0]).as_dict() if cfg.DATASETS.TRAIN else {}
-    listed = "stuff_classes" if family_of(cfg).semantic else "thing_classes"
-    if len(registered.get(listed, ())) != count:
+    kind = family_of(cfg).catalog_prefix
+    if len(registered.get(f"{kind}_classes", ())) != count:
         registered = {}
-    names = classes or registered.get(listed) or [str(index) for index in range(count)]
-    ids = registered.get(listed.replace("classes", "dataset_id_to_contiguous_id")) or range(count)
+    names = classes or registered.get(f"{kind}_classes") or [str(index) for index in range(count)]
+    ids = registered.get(f"{kind}_dataset_id_to_contiguous_id") or range(count)
     return ModelCard(cfg, list(names), list(ids))

@@ -31,6 +31,7 @@ _VALIDATIONS = 5
 _LIMITS = {"cpu": (256, 512, 5, 600, 3000), "cuda": (512, 1024, 30, 1500, 20000)}
 _SMALL_OBJECT = 24
 _FEW_EXAMPLES = 500
+_SIGHTINGS = 2000  # of a typical class, over the whole run
 
 
 def starting_config(config: str | Path | None, overrides: dict[str, Any]) -> CfgNode:
@@ -133,19 +134,12 @@ def _choose_recipe(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> N
 
     fit_to_sizes(cfg, train, explicit)
     examples = Counter(annotation["category_id"] for annotation in train.objects())
-    if (
-        len(examples) > 1
-        and min(examples.values()) < _FEW_EXAMPLES
-        and family_of(cfg).name == "R-CNN"
-    ):
-        shared = (
-            "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG",
-            "MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK",
-        )
-        settle(
-            cfg, dict.fromkeys(shared, True), "So that rare classes learn from the rest", explicit
-        )
+    if len(examples) > 1 and min(examples.values()) < _FEW_EXAMPLES:
+        shared = dict.fromkeys(family_of(cfg).sharing_keys, True)
+        settle(cfg, shared, "So that rare classes learn from the rest", explicit)
 
+    if not train.semantic:
+        epochs = np.clip(_SIGHTINGS / np.median([*examples.values()]), epochs, 3 * epochs)
     steps = int(np.clip(epochs * len(train.records) / cfg.SOLVER.IMS_PER_BATCH, fewest, most))
     if cfg.MODEL.DEVICE == "cpu":  # The families that need longer say so in their own configs.
         steps = max(steps, cfg.SOLVER.MAX_ITER)

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..choices import one_of
+
 __all__ = ["FUSIONS", "LevelFusion", "check_fusion", "fuse"]
 
 FUSIONS: dict[str, Any] = {"max": torch.maximum, "sum": torch.add}
@@ -28,9 +30,7 @@ class _Maximum(torch.autograd.Function):
 
 
 def check_fusion(fusion: str) -> str:
-    if fusion not in FUSIONS:
-        raise ValueError(f"MODEL.PANET.POOLING.FUSION is {fusion!r}; choose from {list(FUSIONS)}")
-    return fusion
+    return one_of("MODEL.PANET.POOLING.FUSION", fusion, FUSIONS)
 
 
 def fuse(levels: Iterable[Tensor], fusion: str, *, plain: bool = False) -> Tensor:

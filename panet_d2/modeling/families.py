@@ -11,6 +11,8 @@ __all__ = ["Family", "family_of"]
 
 Settings = dict[str, Any]
 
+_WITHOUT_ROI_HEADS = ("RetinaNet", "ProposalNetwork")
+
 
 def _nothing(*_: Any) -> Settings:
     return {}
@@ -24,9 +26,11 @@ class Family:
         classes_key, threshold_key: the config keys of the class count and the lowest score kept.
         semantic: it labels pixels, not objects.
         staged: it trains in stages, on images at their own size.
+        roi_heads: it can take PANet's pooling and mask head, not just the neck.
         confident: the score from which a person would act on a detection.
         fit_sizes: settings for objects of these (width, height) in pixels, on images of this side.
         make_room: settings that let it find this many objects in one image.
+        sharing_keys: the switches that make all classes share an output.
     """
 
     name: str
@@ -34,9 +38,16 @@ class Family:
     threshold_key: str = ""
     semantic: bool = False
     staged: bool = False
+    roi_heads: bool = False
     confident: float = 0.5
     fit_sizes: Callable[[CfgNode, np.ndarray, float], Settings] = _nothing
     make_room: Callable[[CfgNode, int], Settings] = _nothing
+    sharing_keys: tuple[str, ...] = ()
+
+    @property
+    def catalog_prefix(self) -> str:
+        """What the keys for its classes start with in detectron2's metadata."""
+        return "stuff" if self.semantic else "thing"
 
 
 def _anchors(cfg: CfgNode, sides: np.ndarray, image: float) -> Settings:
@@ -116,4 +127,14 @@ def family_of(cfg: CfgNode) -> Family:
             confident=0.5 * (not own.SVM.ENABLED),
         )
     node = "RETINANET" if architecture == "RetinaNet" else "ROI_HEADS"
-    return Family("R-CNN", *keys(node), fit_sizes=_anchors, make_room=_more_proposals)
+    return Family(
+        "R-CNN",
+        *keys(node),
+        roi_heads=architecture not in _WITHOUT_ROI_HEADS,
+        fit_sizes=_anchors,
+        make_room=_more_proposals,
+        sharing_keys=(
+            "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG",
+            "MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK",
+        ),
+    )

@@ -33,7 +33,6 @@ _NAMES = {
     "CascadeROIHeads": "PANetCascadeROIHeads",
     "MaskRCNNConvUpsampleHead": "PANetMaskHead",
 }
-_WITHOUT_ROI_HEADS = ("RetinaNet", "ProposalNetwork")
 _ANY_BACKBONE = "build_pafpn_backbone"
 _LAZY_PATHS = {
     "neck": ("backbone",),
@@ -83,7 +82,7 @@ def _upgrade_yaml(cfg: Any, parts: Sequence[str] | None) -> None:
         name = model[_NODES[part]].NAME
         if part == "neck":
             return None if model.FPN.IN_FEATURES else f"{name} has no FPN"
-        if family_of(cfg).name != "R-CNN" or model.META_ARCHITECTURE in _WITHOUT_ROI_HEADS:
+        if not family_of(cfg).roi_heads:
             return f"{model.META_ARCHITECTURE} has no ROI heads"
         if part == "mask_head" and not model.MASK_ON:
             return "MODEL.MASK_ON is off"

@@ -200,6 +200,24 @@ def test_the_automatic_recipe_is_saved_for_train_net(panet, script, shapes, tmp_
     )
 
 
+@pytest.mark.parametrize(("classes", "steps"), [(1, 1000), (2, 2000), (8, 3000)])
+def test_the_schedule_grows_as_classes_get_rarer(classes, steps, data):
+    def one_object_an_image(content):
+        image, annotation = content["images"][0], content["annotations"][0]
+        for number in range(400):
+            (data / f"copy{number}.jpg").hardlink_to(data / image["file_name"])
+        content["categories"] = [{"id": i + 1, "name": f"class {i}"} for i in range(classes)]
+        content["images"] = [{**image, "id": i, "file_name": f"copy{i}.jpg"} for i in range(400)]
+        content["annotations"] = [
+            {**annotation, "id": i, "image_id": i, "category_id": i % classes + 1}
+            for i in range(400)
+        ]
+
+    source = edit_coco(data, one_object_an_image)
+    cfg, _ = recipe.prepare(None, {"DATASETS.TRAIN": (str(source),), "MODEL.DEVICE": "cpu"})
+    assert steps == cfg.SOLVER.MAX_ITER
+
+
 def test_a_smaller_batch_rescales_rate_and_schedule():
     cfg = load_config("COCO/panet_R_50_1x", ["SOLVER.IMS_PER_BATCH", 4])
     recipe.follow_batch(cfg, 16, explicit=["SOLVER.WARMUP_ITERS"])

@@ -5,6 +5,8 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, ResNet, build_resnet_backbone
 from torch import Tensor, nn
 
+from ...choices import one_of
+
 __all__ = ["INPUT", "DilatedResNet", "build_dilated_resnet_backbone"]
 
 INPUT = "input"
@@ -20,9 +22,8 @@ class DilatedResNet(ResNet):
 @BACKBONE_REGISTRY.register()
 def build_dilated_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> DilatedResNet:
     """No stage is coarser than ``MODEL.STLNET.OUTPUT_STRIDE``. The keys stay the stock ones."""
-    stock, limit = build_resnet_backbone(cfg, input_shape), cfg.MODEL.STLNET.OUTPUT_STRIDE
-    if limit not in (8, 16, 32):
-        raise ValueError(f"MODEL.STLNET.OUTPUT_STRIDE is {limit}; choose from 8, 16 and 32")
+    limit = one_of("MODEL.STLNET.OUTPUT_STRIDE", cfg.MODEL.STLNET.OUTPUT_STRIDE, (8, 16, 32))
+    stock = build_resnet_backbone(cfg, input_shape)
     for name, stage in zip(stock.stage_names, stock.stages, strict=True):
         dilation = stock._out_feature_strides[name] // limit
         for block in stage if dilation > 1 else ():

@@ -11,6 +11,7 @@ from detectron2.modeling import ROI_MASK_HEAD_REGISTRY
 from detectron2.modeling.roi_heads.mask_head import MaskRCNNConvUpsampleHead
 from torch import Tensor, nn
 
+from ...choices import one_of
 from ...layers.ramp import DEFAULT_STEPS, Ramp, ramp_steps
 from ...layers.seeding import separate_random_stream
 
@@ -81,10 +82,8 @@ class PANetMaskHead(MaskRCNNConvUpsampleHead):
                 f"MODEL.PANET.MASK_FC.AFTER_CONV is {after_conv}; choose from 1 to "
                 f"MODEL.ROI_MASK_HEAD.NUM_CONV, which is {len(conv_dims) - 1}"
             )
-        if merge not in _MERGES:
-            raise ValueError(f"MODEL.PANET.MASK_FC.MERGE is {merge!r}; choose from {list(_MERGES)}")
         self.after_conv = after_conv
-        self.merge = merge
+        self.merge = one_of("MODEL.PANET.MASK_FC.MERGE", merge, _MERGES)
         shape = ShapeSpec(
             channels=conv_dims[after_conv - 1], height=input_shape.height, width=input_shape.width
         )

@@ -15,8 +15,8 @@ from detectron2.modeling.postprocessing import sem_seg_postprocess
 from detectron2.structures import Boxes, Instances, pairwise_iou
 from torch import Tensor, nn
 
+from ...choices import one_of
 from ...layers.rle import Rle, paint
-from ..choices import one_of
 from ..normalization import NormalizesImages
 from .labels import fine_tuning_labels, sample_windows
 from .networks import Network, build_network

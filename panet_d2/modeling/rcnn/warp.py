@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..choices import one_of
+from ...choices import one_of
 
 __all__ = ["Warp"]
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from detectron2.layers import Conv2d, get_norm
 from torch import Tensor, nn
 
+from ...choices import one_of
 from ...layers.resize import bilinear, positions
-from ..choices import one_of
 
 __all__ = ["DecoupledHead", "DynamicHead", "GridHead", "VanillaHead"]
 

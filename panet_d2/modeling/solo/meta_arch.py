@@ -9,9 +9,9 @@ from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
 from detectron2.structures import Boxes, ImageList, Instances, PolygonMasks
 from torch import Tensor
 
+from ...choices import one_of
 from ...layers.matrix_nms import NMS_KINDS, mask_nms, point_nms
 from ...layers.rectangle_masks import RectangleMasks
-from ..choices import one_of
 from ..normalization import NormalizesImages
 from .decode import candidates, full_size_masks, maskness
 from .heads import DecoupledHead, DynamicHead, GridHead, VanillaHead

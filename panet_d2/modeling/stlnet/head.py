@@ -10,10 +10,10 @@ from detectron2.layers import ASPP, Conv2d, ShapeSpec
 from detectron2.modeling import SEM_SEG_HEADS_REGISTRY
 from torch import Tensor, nn
 
+from ...choices import one_of
 from ...layers.resize import average_to, bilinear
 from ...layers.seeding import separate_random_stream
 from ..backbone.dilated import INPUT
-from ..choices import one_of
 from .loss import cross_entropy, hard_pixel_loss, top_share_loss
 from .texture import TextureBranch, conv
 

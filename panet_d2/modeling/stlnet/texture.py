@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from detectron2.layers import Conv2d, get_norm
 from torch import Tensor, nn
 
+from ...choices import one_of
 from ...layers.resize import average_to, bilinear_matrix, length
-from ..choices import one_of
 from .counting import QUANTIZERS, co_occurrence, histogram, quantize, similarity
 
 __all__ = ["PyramidTexture", "TextureBranch", "TextureEnhancement", "conv"]
