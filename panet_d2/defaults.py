@@ -15,6 +15,7 @@ _BY_NODE: dict[str, dict[str, Any]] = {
         "POOLING.FUSION": "max",
         "POOLING.FUSE_AFTER_FIRST_LAYER": True,
         "POOLING.SHARED": False,
+        "POOLING.COARSE_GAIN": 1.0,
         "POOLING.INCLUSIVE_BOXES": False,
         "BOX_HEAD.FC_NORM": "",
         "MASK_FC.AFTER_CONV": 3,

@@ -10,6 +10,11 @@ MODEL:
     POOLER_TYPE: "ROIAlignV2"
   ROI_MASK_HEAD:
     POOLER_TYPE: "ROIAlignV2"
+  PANET:
+    POOLING:
+      COARSE_GAIN: 0.1  # Untrained coarse levels would drown the finest in the max.
+    MASK_FC:
+      RELU: False  # As in the paper. With it, a short run learns the masks of large objects slowly.
 INPUT:
   FORMAT: "RGB"
   MASK_FORMAT: "bitmask"

@@ -10,6 +10,7 @@ from helpers import DEVICE, assert_trains, batch, take_step, tiny_config
 from panet_d2 import add_adaptive_pooling
 from panet_d2.config import flatten
 from panet_d2.engine import build
+from panet_d2.layers.level_fusion import LevelFusion
 from panet_d2.modeling.upgrade import without_panet
 
 OFF = {
@@ -95,6 +96,22 @@ def test_each_level_starts_with_weights_of_its_own():
     assert len(layers) == 4 and not torch.equal(layers[0].weight, layers[3].weight)
 
 
+@pytest.mark.parametrize("settings", [{}, TWO_FC], ids=["with a norm", "without"])
+def test_coarse_levels_start_as_weak_as_the_gain_says(settings):
+    def first_outputs(gain):
+        torch.manual_seed(0)
+        model = build_model(tiny_config(settings | {"MODEL.PANET.POOLING.COARSE_GAIN": gain}))
+        (fusion,) = (m for m in model.roi_heads.box_head if isinstance(m, LevelFusion))
+        grid = torch.randn(5, 32, 7, 7, device=DEVICE)
+        return [fusion.run_level(level, grid) for level in range(4)]
+
+    for weak, full, gain in zip(
+        first_outputs(0.1), first_outputs(1.0), (1, 0.1, 0.1, 0.1), strict=True
+    ):
+        assert full.max() > 1
+        torch.testing.assert_close(weak, gain * full, atol=1e-4, rtol=1e-3)
+
+
 def test_adaptive_pooling_is_refused_twice_and_on_other_heads():
     with pytest.raises(ValueError, match="already"):
         add_adaptive_pooling(build_model(tiny_config()).roi_heads)
@@ -110,6 +127,7 @@ def test_adaptive_pooling_is_refused_twice_and_on_other_heads():
     [
         ("POOLING.FUSION", "mean"),
         ("POOLING.BRANCHES", "boxes"),
+        ("POOLING.COARSE_GAIN", 0.0),
         ("MASK_FC.MERGE", "cat"),
         ("MASK_FC.AFTER_CONV", 9),
     ],

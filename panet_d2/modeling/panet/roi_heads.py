@@ -33,6 +33,7 @@ def add_adaptive_pooling(
     shared: bool = False,
     inclusive_boxes: bool = False,
     reinitialize: bool = False,
+    coarse_gain: float = 1.0,
     ramp_steps: int = DEFAULT_STEPS,
 ) -> None:
     """Make built ROI heads pool from every level. Call it before building an optimizer or DDP.
@@ -44,10 +45,13 @@ def add_adaptive_pooling(
         shared: one first layer for all levels, instead of one for each.
         inclusive_boxes: pool boxes one pixel short, as the authors' weights expect.
         reinitialize: draw new weights for each level's layer, instead of copying the head's.
+        coarse_gain: how strongly each such new layer starts, beside the finest level's.
         ramp_steps: how long the other levels take to come in, after stock weights are loaded.
     """
     if isinstance(branches, str) or not set(branches) <= set(BRANCHES):
         raise ValueError(f"MODEL.PANET.POOLING.BRANCHES is {branches!r}; list some of {BRANCHES}")
+    if not coarse_gain > 0:  # A level that never wins gets no gradient.
+        raise ValueError(f"MODEL.PANET.POOLING.COARSE_GAIN is {coarse_gain}; it must be above 0")
     swaps: list[tuple[nn.Module, str, nn.Module]] = []
     for branch in dict.fromkeys(branches):
         pooler = getattr(roi_heads, f"{branch}_pooler", None)
@@ -68,7 +72,7 @@ def add_adaptive_pooling(
         if fuse_after_first_layer:
             copies = 1 if shared else len(pooler.level_poolers)
             for stage in head if cascade else [head]:
-                swaps += _fuse_first_layer(stage, copies, fusion, reinitialize)
+                swaps += _fuse_first_layer(stage, copies, fusion, reinitialize, coarse_gain)
     # Only now, so that a refusal leaves the heads as they were.
     for parent, name, module in swaps:
         setattr(parent, name, module)
@@ -93,7 +97,7 @@ def _as_contiguous(_: nn.Module, __: tuple, output: Tensor) -> Tensor:
 
 
 def _fuse_first_layer(
-    head: nn.Module, copies: int, fusion: str, reinitialize: bool
+    head: nn.Module, copies: int, fusion: str, reinitialize: bool, coarse_gain: float
 ) -> list[tuple[nn.Module, str, nn.Module]]:
     children = list(head.named_children()) if isinstance(head, nn.Sequential) else []
     swaps: list[tuple[nn.Module, str, nn.Module]] = []
@@ -111,6 +115,8 @@ def _fuse_first_layer(
     fill = weight_init.c2_xavier_fill if isinstance(first, nn.Linear) else weight_init.c2_msra_fill
     for layer in layers[1:] if reinitialize else []:
         fill(layer)
+        # A norm would undo a gain on the layer itself.
+        (getattr(layer, "norm", None) or layer).weight.data.mul_(coarse_gain)
     return [*swaps, (head, name, LevelFusion(layers, fusion).train(head.training))]
 
 
