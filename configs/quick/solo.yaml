@@ -21,7 +21,8 @@ DATALOADER:
   NUM_WORKERS: 0
 SOLVER:
   IMS_PER_BATCH: 2
-  BASE_LR: 0.001
+  BASE_LR: 0.004  # A cell's own output weights see few examples, so they need long strides.
+  BACKBONE_LR_FACTOR: 0.025
   WARMUP_ITERS: 50
   MAX_ITER: 1000
   CHECKPOINT_PERIOD: 200

@@ -236,5 +236,6 @@ def _caveats(entries: list[Entry]) -> list[str]:
             for key, value in flatten(run.cfg)
             if _MUST_MATCH.match(key) and reference.get(key, value) != value
             if run.family == entries[0].runs[0].family or not _ONE_FAMILY.match(key)
+            if run.cfg.MODEL.KEYPOINT_ON or "KEYPOINT_HEAD" not in key
         ]
     return notes

@@ -3,6 +3,8 @@
 detectron2's own post-processing counts boxes in Python, which a trace would freeze.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 import torchvision
@@ -13,6 +15,7 @@ from detectron2.structures import Boxes, ImageList
 from torch import Tensor, nn
 
 from .graph import Exported
+from .pooling import for_export
 
 __all__ = ["ExportedRCNN"]
 
@@ -37,7 +40,7 @@ class ExportedRCNN(Exported):
 
     def check(self, cfg: CfgNode) -> None:
         model = self.model
-        heads = getattr(model, "roi_heads", None)
+        heads: Any = getattr(model, "roi_heads", None)
         usual = type(model) is GeneralizedRCNN and isinstance(heads, StandardROIHeads)
         if not usual or cfg.MODEL.KEYPOINT_ON or model.proposal_generator is None:
             raise ValueError(
@@ -46,6 +49,8 @@ class ExportedRCNN(Exported):
         self.masks = model.roi_heads.mask_on
         if self.masks and not isinstance(model.roi_heads.mask_head, MaskRCNNConvUpsampleHead):
             raise ValueError(f"Export does not take a {type(model.roi_heads.mask_head).__name__}")
+        self.box_pooler = for_export(heads.box_pooler, cfg)
+        self.mask_pooler: Any = for_export(heads.mask_pooler, cfg) if self.masks else None
         masks = ["mask_grids" if self.mask_grids else "masks"] * self.masks
         self.output_names = ["boxes", "scores", "classes", *masks]
 
@@ -84,7 +89,7 @@ class ExportedRCNN(Exported):
         if isinstance(heads.box_head, nn.ModuleList):
             stages = list(zip(heads.box_head, heads.box_predictor, strict=True))
         for head, predictor in stages:
-            logits, deltas = predictor(head(heads.box_pooler(maps, [Boxes(boxes.reshape(-1, 4))])))
+            logits, deltas = predictor(head(self.box_pooler(maps, [Boxes(boxes.reshape(-1, 4))])))
             moved = predictor.box2box_transform.apply_deltas(deltas, boxes.reshape(-1, 4))
             boxes = _within(moved.reshape(-1, int(deltas.shape[1]) // 4, 4), extent)
             sigmoid = getattr(predictor, "use_sigmoid_ce", False)
@@ -102,7 +107,7 @@ class ExportedRCNN(Exported):
     def _mask_grids(self, features: dict[str, Tensor], boxes: Tensor, classes: Tensor) -> Tensor:
         heads = self.model.roi_heads
         maps = [features[name] for name in heads.mask_in_features]
-        logits = heads.mask_head.layers(heads.mask_pooler(maps, [Boxes(boxes)]))
+        logits = heads.mask_head.layers(self.mask_pooler(maps, [Boxes(boxes)]))
         count = int(logits.shape[1])
         own = torch.arange(classes.shape[0]) * count + (classes if count > 1 else 0)
         return logits.flatten(0, 1)[own].sigmoid()

@@ -89,7 +89,7 @@ class MultiLevelROIPooler(nn.Module):
             rois = torch.cat([rois[:, :3], rois[:, 3:] - 1], dim=1)
         levels: Tensor | PooledLevels = PooledLevels(self.level_poolers, x, rois)
         share = self.ramp()
-        if share < 1 or torch.jit.is_tracing() or (self.training and self.stack_in_training):
+        if share < 1 or (self.training and self.stack_in_training):
             levels = torch.stack([grid.permute(0, 2, 3, 1) for grid in levels.unbind()])
             if share < 1:
                 # At first every level shows the grid that the stock pooler would have chosen.

@@ -60,9 +60,9 @@ def test_training_form_reports_and_never_repeats_a_run(panet, data, config_file,
 
 def test_a_model_against_itself_and_an_unfair_rival(panet, trained, shapes, tmp_path):
     content = torch.load(trained / "model_final.pth")
-    content["panet_d2"]["config"] = content["panet_d2"]["config"].replace(
-        "MIN_SIZE_TEST: 96", "MIN_SIZE_TEST: 48"
-    )
+    for edit in [("MIN_SIZE_TEST: 96", "MIN_SIZE_TEST: 48"), ("KEYPOINTS: 17", "KEYPOINTS: 5")]:
+        assert edit[0] in content["panet_d2"]["config"]
+        content["panet_d2"]["config"] = content["panet_d2"]["config"].replace(*edit)
     torch.save(content, tmp_path / "small.pth")
     panet("predict", trained, shapes, "--output", tmp_path)
     models = [trained, tmp_path / "small.pth", trained, tmp_path / "predictions.json"]
@@ -74,6 +74,7 @@ def test_a_model_against_itself_and_an_unfair_rival(panet, trained, shapes, tmp_
     assert same == results == {"value": 0, "low": 0, "high": 0, "verdict": "no clear difference"}
     assert smaller["verdict"] == "worse" and report["examples"]["losses"]
     assert "Unfair: INPUT.MIN_SIZE_TEST is 48" in done.out
+    assert "KEYPOINT" not in done.out  # That head is off.
 
 
 def test_variants_share_their_starting_values():

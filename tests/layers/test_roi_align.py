@@ -2,6 +2,7 @@ import pytest
 import torch
 import torchvision
 
+from panet_d2.export.pooling import MatrixROIAlign
 from panet_d2.layers.roi_align import roi_align
 
 AWKWARD = [
@@ -27,6 +28,17 @@ def test_equals_torchvision_in_values_and_gradients(aligned, ratio, size):
     grad = torch.randn_like(theirs)
     gradients = [torch.autograd.grad(output, features, grad) for output in (ours, theirs)]
     torch.testing.assert_close(*gradients, atol=2e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("aligned", [True, False])
+@pytest.mark.parametrize(("size", "ratio"), [((7, 7), 2), ((14, 5), 3)])
+def test_the_exported_form_equals_torchvision_on_another_size(aligned, size, ratio):
+    rois = torch.tensor([*AWKWARD, [0, 20.3, 11.7, 55.1, 40.2]]) * torch.tensor([0, 1, 1, 1, 1])
+    example = torch.randn(1, 6, 9, 5), rois[:2]
+    traced = torch.jit.trace(MatrixROIAlign(size, 0.25, ratio, aligned), example)
+    features = torch.randn(1, 6, 17, 23)
+    theirs = torchvision.ops.roi_align(features, rois, size, 0.25, ratio, aligned)
+    torch.testing.assert_close(traced(features, rois), theirs, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("ratio", [0, 2])
