@@ -1,6 +1,7 @@
 """ROIAlign for exported graphs, where the runtimes' own kernels take a channel at a time."""
 
 import copy
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode
@@ -47,6 +48,7 @@ def for_export(pooler: nn.Module, cfg: CfgNode) -> nn.Module:
     if not isinstance(pooler, MultiLevelROIPooler) or not pixels:
         return pooler
     pooler = copy.deepcopy(pooler)  # The model's own is what the export is checked against.
+    level: Any
     for level in pooler.level_poolers:
         fixed = isinstance(level, ROIAlign) and level.sampling_ratio > 0
         if fixed and pixels * level.spatial_scale**2 <= _MOST_PIXELS * level.output_size[0]:

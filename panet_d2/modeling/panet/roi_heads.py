@@ -116,7 +116,8 @@ def _fuse_first_layer(
     for layer in layers[1:] if reinitialize else []:
         fill(layer)
         # A norm would undo a gain on the layer itself.
-        (getattr(layer, "norm", None) or layer).weight.data.mul_(coarse_gain)
+        scaled: Any = getattr(layer, "norm", None) or layer
+        scaled.weight.data.mul_(coarse_gain)
     return [*swaps, (head, name, LevelFusion(layers, fusion).train(head.training))]
 
 
