@@ -14,6 +14,7 @@ from ..data.formats.coco import own_id
 from ..data.shapes import normal_rle, rle_box
 from ..files import paused_gc, read_json
 from ..layers.rle import damaged_rles, to_rle
+from .boundary_scoring import BoundaryMatching
 from .detections import Detection
 from .pixel_scoring import pixel_counts, pixel_scores
 from .voc_scoring import voc_scores
@@ -118,10 +119,10 @@ def match_detections(
         found = [_found(d, shape, image) for image, listed in enumerate(detections) for d in listed]
         count = len(dataset.metadata.get("keypoint_names", ()))
         sigmas = list(sigmas) or ([] if count in (0, 17) else [0.05] * count)
-        matches = COCOeval_faster(
+        matches = (BoundaryMatching if task == "boundary" else COCOeval_faster)(
             _index(dataset, truths),
             _index(dataset, found),
-            task,
+            shape,
             kpt_oks_sigmas=sigmas or None,
             separate_eval=keep_matches,
         )

@@ -4,6 +4,7 @@ import io
 import numpy as np
 import pycocotools.mask as mask_util
 import pytest
+from faster_coco_eval import COCOeval_faster
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -13,6 +14,7 @@ from panet_d2.analysis.intervals import difference
 from panet_d2.analysis.resampling import bootstrap_weights, resampled_scores
 from panet_d2.data.dataset import Dataset, annotation_area
 from panet_d2.data.synthetic import generate_shapes
+from panet_d2.engine import scoring
 from panet_d2.layers.rle import from_bitmap
 from panet_d2.report.overlay import labels_as_detections
 
@@ -79,6 +81,22 @@ def test_each_resample_equals_pycocotools_on_those_images(tmp_path):
         < resampled_scores(dataset, detections, "boundary", weights).scores["AP50"][0]
         < scores[1, 0]
     )
+
+
+def test_boundary_scores_equal_the_librarys(tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    dataset = read_dataset(generate_shapes(tmp_path, 25))
+    dataset.records[0]["annotations"][0]["iscrowd"] = 1
+    detections = [jittered(record, random) for record in dataset.records]
+    ours = scoring.score(dataset, detections, ["boundary", "segm"])
+
+    def librarys(truths, found, _, **options):
+        return COCOeval_faster(truths, found, "boundary", **options)
+
+    monkeypatch.setattr(scoring, "BoundaryMatching", librarys)
+    theirs = scoring.score(dataset, detections, ["boundary"])["boundary"]
+    assert ours["boundary"] == pytest.approx(theirs, nan_ok=True)
+    assert 1 < theirs["AP"] < ours["segm"]["AP"]
 
 
 @pytest.mark.parametrize(
