@@ -1,4 +1,4 @@
-# A cheap PANet to set against quick/mask_rcnn: smaller images, fewer regions, lighter heads.
+# A cheap PANet to set against quick/mask_rcnn: fewer regions and lighter heads.
 _BASE_: "panet.yaml"
 MODEL:
   RPN:
@@ -12,7 +12,3 @@ MODEL:
   PANET:
     MASK_FC:
       CONV_DIMS: (32,)
-INPUT:
-  MIN_SIZE_TRAIN: (224, 320)
-  MIN_SIZE_TEST: 288
-  MAX_SIZE_TEST: 448
