@@ -4,6 +4,8 @@ Usage: python benchmarks/streaming.py MODEL FOLDER_OF_IMAGES [FRAMES [SIDE [TILE
 """
 
 import itertools
+import resource
+import subprocess
 import sys
 import tempfile
 import threading
@@ -16,7 +18,6 @@ import psutil
 
 import panet_cli
 from panet_d2 import Predictor
-from panet_d2.analysis.bench import peak_resident_bytes
 from panet_d2.data.images import is_image, list_files, read_image
 
 
@@ -73,8 +74,12 @@ def main(model: str, source: str, frames: int = 1000, side: int = 10_000, tile: 
         block = cv2.resize(block, (5 * tile, 5 * tile))
         margins = ((0, max(side - 5 * tile, 0)),) * 2
         cv2.imwrite(str(folder / "large.jpg"), np.pad(block, (*margins, (0, 0)), "wrap"))
-        seconds, _ = predict(model, folder / "large.jpg", "--tile", tile, "--output", output)
-        peak = peak_resident_bytes() / 1e6
+        # In a process of its own, so that this script's memory does not count.
+        words = "-m", "panet_cli", "predict", model, folder / "large.jpg", "--tile", tile
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *map(str, words), "--output", output], check=True)
+        seconds = time.perf_counter() - start
+        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
         print(f"{side}×{side} in tiles of {tile}: {seconds:.0f} s, {peak:.0f} MB")
 
 

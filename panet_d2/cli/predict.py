@@ -49,6 +49,7 @@ def run(args: Namespace) -> int:
         index for index, name in enumerate(predictor.classes) if name in (args.classes or [name])
     }
     saved = args.save or ["overlays", "results", *["label-maps"] * predictor.family.semantic]
+    saved.sort(key=lambda name: name == "overlays")  # Last, since it draws on the frame itself.
     # Results keep the model's own low threshold, which scoring needs; people want fewer.
     for_people = predictor.family.confident if args.threshold is None else -math.inf
     floors = {name: -math.inf if name == "results" else for_people for name in saved}

@@ -18,7 +18,7 @@ from .build import autocast
 from .tiling import detect_in_tiles, label_in_tiles
 from .tta import PANetWithTTA
 
-__all__ = ["Detection", "detect", "model_input", "run_model", "to_detections"]
+__all__ = ["Detection", "detect", "detect_tiled", "model_input", "run_model", "to_detections"]
 
 
 class Detection(TypedDict):
@@ -108,18 +108,21 @@ def to_detections(output: dict[str, Any]) -> list[Detection]:
     return detections
 
 
-def detect(model: nn.Module, cfg: CfgNode, inputs: list[dict[str, Any]]) -> list[list[Detection]]:
+def detect_tiled(model: nn.Module, cfg: CfgNode, image: np.ndarray, order: str) -> list[Detection]:
+    """The image is never copied whole. An ``order`` of "RGB" swaps each tile's channels."""
+
     def in_tile(pixels: np.ndarray) -> dict[str, Any]:
-        # The channels are in the model's order already.
-        item = _as_input(cfg, pixels, "BGR", resize=not cfg.TEST.AUG.ENABLED)
+        item = _as_input(cfg, pixels, order, resize=not cfg.TEST.AUG.ENABLED)
         return run_model(model, cfg, [item])[0]
 
-    def in_tiles(image: np.ndarray) -> list[Detection]:
-        tiling = image, cfg.TEST.TILE.SIZE, cfg.TEST.TILE.OVERLAP
-        if family_of(cfg).semantic:
-            return class_areas(label_in_tiles(lambda tile: _label_map(in_tile(tile)), *tiling))
-        return detect_in_tiles(lambda tile: to_detections(in_tile(tile)), *tiling)
+    tiling = image, cfg.TEST.TILE.SIZE, cfg.TEST.TILE.OVERLAP
+    if family_of(cfg).semantic:
+        return class_areas(label_in_tiles(lambda tile: _label_map(in_tile(tile)), *tiling))
+    return detect_in_tiles(lambda tile: to_detections(in_tile(tile)), *tiling)
 
-    if cfg.TEST.TILE.SIZE:
-        return [in_tiles(item["image"].permute(1, 2, 0).numpy()) for item in inputs]
+
+def detect(model: nn.Module, cfg: CfgNode, inputs: list[dict[str, Any]]) -> list[list[Detection]]:
+    if cfg.TEST.TILE.SIZE:  # The channels are in the model's order already.
+        images = (item["image"].permute(1, 2, 0).numpy() for item in inputs)
+        return [detect_tiled(model, cfg, image, "BGR") for image in images]
     return [to_detections(output) for output in run_model(model, cfg, inputs)]

@@ -22,7 +22,7 @@ from ..layers.paste_masks import paste_as_rle
 from ..layers.rle import Rle, crop
 from ..modeling.families import family_of
 from .build import load_model
-from .detections import Detection, detect, model_input, run_model
+from .detections import Detection, detect, detect_tiled, model_input, run_model
 
 __all__ = ["Predictor"]
 
@@ -66,16 +66,16 @@ class Predictor:
         """
         if not isinstance(image, Picture):
             return [self(one) for one in image]
-        item = self._input(image)
-        size = item["height"], item["width"]
+        bgr = _as_bgr(image)
+        size = bgr.shape[:2]
         if self.cfg.TEST.TILE.SIZE:
-            (found,) = detect(self.model, self.cfg, [item])
+            found = self.detect(bgr)
             if not self.family.semantic:
                 return {"instances": _as_instances(found, size, self.cfg)}
             votes = torch.zeros(len(self.classes), *size, dtype=torch.uint8)
             labels = torch.from_numpy(predicted_map(found, size, len(self.classes)))
             return {"sem_seg": votes.scatter_(0, labels[None].long(), 1)}
-        (output,) = run_model(self.model, self.cfg, [item])
+        (output,) = run_model(self.model, self.cfg, [model_input(self.cfg, bgr, _name(image))])
         instances = output.get("instances", Instances(size))
         if instances.has("mask_grids"):
             grids, boxes = instances.get_fields().pop("mask_grids"), instances.pred_boxes.tensor
@@ -89,11 +89,14 @@ class Predictor:
 
     def detect(self, image: Picture, file_name: str | None = None) -> list[Detection]:
         """The same results as plain records with RLE masks, which stay small on any image."""
-        return detect(self.model, self.cfg, [self._input(image, file_name)])[0]
+        cfg, bgr = self.cfg, _as_bgr(image)
+        if cfg.TEST.TILE.SIZE:
+            return detect_tiled(self.model, cfg, bgr, cfg.INPUT.FORMAT)
+        return detect(self.model, cfg, [model_input(cfg, bgr, _name(image) or file_name)])[0]
 
-    def _input(self, image: Picture, file_name: str | None = None) -> dict[str, Any]:
-        name = str(image) if isinstance(image, str | os.PathLike) else file_name
-        return model_input(self.cfg, _as_bgr(image), name)
+
+def _name(image: Picture) -> str | None:
+    return str(image) if isinstance(image, str | os.PathLike) else None
 
 
 def _as_bgr(image: Picture) -> np.ndarray:

@@ -83,7 +83,8 @@ def _overlays(folder: Path, predictor: Predictor) -> Iterator[Write]:
     video = cv2.VideoWriter()
 
     def write(frame: Frame, detections: Sequence[Detection]) -> None:
-        picture = draw(frame.bgr, detections, card.classes, areas=predictor.family.semantic)
+        areas = predictor.family.semantic
+        picture = draw(frame.bgr, detections, card.classes, areas=areas, in_place=True)
         path = (
             folder / "overlays" / f"{frame.source.stem}.{'jpg' if frame.number is None else 'mp4'}"
         )

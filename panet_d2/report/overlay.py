@@ -43,12 +43,13 @@ def draw(
     *,
     scores: bool = True,
     areas: bool = False,
+    in_place: bool = False,
 ) -> np.ndarray:
-    """A copy of the image with the objects on it, coloured by class if there are several.
+    """The image, or a copy, with the objects on it, coloured by class if there are several.
 
     ``areas`` says that each is all of a class's pixels, which is then named at its widest spot.
     """
-    canvas = bgr.copy()
+    canvas = bgr if in_place else bgr.copy()
     scale = max(canvas.shape[:2])
     size = max(min(scale // 55, 60), 9)
     ordered = sorted(detections, key=lambda d: -d["bbox"][2] * d["bbox"][3])
