@@ -50,7 +50,7 @@ def trained(shapes, tmp_path_factory):
     """A run that has overfitted ``shapes``."""
     run = tmp_path_factory.mktemp("trained") / "run"
     settings = TINY | {
-        "SOLVER.MAX_ITER": 200,
+        "SOLVER.MAX_ITER": 400,
         "SOLVER.WARMUP_ITERS": 10,
         "INPUT.RANDOM_FLIP": "none",
     }

@@ -2,6 +2,7 @@ import json
 from html.parser import HTMLParser
 
 import torch
+import yaml
 from detectron2.modeling import build_model
 from helpers import edit_coco, tiny_config
 
@@ -60,9 +61,10 @@ def test_training_form_reports_and_never_repeats_a_run(panet, data, config_file,
 
 def test_a_model_against_itself_and_an_unfair_rival(panet, trained, shapes, tmp_path):
     content = torch.load(trained / "model_final.pth")
-    for edit in [("MIN_SIZE_TEST: 96", "MIN_SIZE_TEST: 48"), ("KEYPOINTS: 17", "KEYPOINTS: 5")]:
-        assert edit[0] in content["panet_d2"]["config"]
-        content["panet_d2"]["config"] = content["panet_d2"]["config"].replace(*edit)
+    config = yaml.safe_load(content["panet_d2"]["config"])
+    config["INPUT"]["MIN_SIZE_TEST"] = 48
+    config["MODEL"]["ROI_KEYPOINT_HEAD"]["NUM_KEYPOINTS"] = 5
+    content["panet_d2"]["config"] = yaml.safe_dump(config)
     torch.save(content, tmp_path / "small.pth")
     panet("predict", trained, shapes, "--output", tmp_path)
     models = [trained, tmp_path / "small.pth", trained, tmp_path / "predictions.json"]
