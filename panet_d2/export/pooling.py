@@ -13,7 +13,7 @@ from ..layers.resize import length
 
 __all__ = ["MatrixROIAlign", "for_export"]
 
-# Measured: the products win while a map has at most this many pixels for each row of the grid.
+# From one ONNX Runtime profile: the products win up to about this many map pixels a grid row.
 _MOST_PIXELS = 300
 
 
