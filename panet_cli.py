@@ -33,6 +33,12 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument(
                 "--tile", type=int, metavar="SIZE", help="work in tiles of this side"
             )
+        if "recipe" in shared:
+            add = command.add_argument
+            sizes = ["small", "medium", "large"]
+            add("--size", choices=sizes, help="without --config: faster, or more accurate")
+            add("--epochs", type=float, help="passes over the training data")
+            add("--minutes", type=float, help="fit a run's schedule to this much time")
         if "json" in shared:
             command.add_argument("--json", action="store_true", help="print JSON instead of text")
         if "config" in shared:
@@ -45,14 +51,13 @@ def _parser() -> argparse.ArgumentParser:
     add("data", metavar="DATA", help=_DATA)
     add("--sheet", metavar="FILE", help="draw labelled samples into this image")
 
-    add = verb("train", "Train a model.", "masks", "settings").add_argument
+    add = verb("train", "Train a model.", "masks", "recipe", "settings").add_argument
     add("--data", metavar="TRAIN", help=_DATA)
     add("--val", help="validation data (default: the data's own split, or 15%% held out)")
     add("--config", help="a YAML file or a name like quick/panet (default: chosen for you)")
     models = ["panet", "solo", "decoupled_solo", "solov2", "stlnet", "rcnn"]
     add("--model", choices=models, help="without --config: what to fit to the data")
     add("--output", required=True, metavar="RUN", help="the run folder")
-    add("--epochs", type=float, help="passes over the training data")
     add("--from", dest="start", metavar="MODEL", help="a checkpoint to start from")
     add("--resume", action="store_true", help="continue the run in --output")
     add("--num-gpus", type=int, default=1, metavar="N", help="processes on each machine")
@@ -97,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--val", help="where to measure what --int8 costs (default: --data)")
 
     add = verb(
-        "compare", "Does a model beat its baseline on this data?", "masks", "settings"
+        "compare", "Does a model beat its baseline on this data?", "masks", "recipe", "settings"
     ).add_argument
     add("models", nargs="*", metavar="MODEL_OR_RESULTS", help="to compare, the baseline first")
     add("--data", metavar="TRAIN", help="train a model and its baseline on this instead")
@@ -105,7 +110,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--config", help="what to train (default: chosen for you), or a bare checkpoint's config")
     add("--output", required=True, metavar="DIR", help="run it again to continue after a stop")
     add("--seeds", type=int, default=3, metavar="N")
-    add("--epochs", type=float, help="passes over the training data")
     add("--ablate", action="store_true", help="also train the paper's steps between the two")
     add("--fusions", action="store_true", help="also train the paper's fusion variants")
     add("--jobs", type=int, default=1, metavar="N", help="runs to train at once")

@@ -94,7 +94,13 @@ _BY_NODE: dict[str, dict[str, Any]] = {
         "SEGMENTATION.EPSILON": 0.1,
     },
     "MODEL.TIMM": {"NAME": "", "FREEZE_BN": True, "ARGUMENTS": []},
-    "DATASETS": {"MASKS": "", "HOLDOUT": 0.0},
+    "DATASETS": {
+        "MASKS": "",
+        "TRAIN_MASKS": (),
+        "TEST_MASKS": (),
+        "HOLDOUT": 0.0,
+        "SKIP_BAD_IMAGES": False,
+    },
     "INPUT.LARGE_SCALE_JITTER": {"ENABLED": False, "SCALES": (0.1, 2.0), "SIZE": 0},
     "SOLVER": {
         "OPTIMIZER": "SGD",

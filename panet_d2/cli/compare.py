@@ -94,7 +94,8 @@ def _plan(
     args: Namespace, output: Path, overrides: dict[str, Any]
 ) -> tuple[Dataset, dict[str, list[Path]]]:
     """Write each run's config beside its folder. Returns the validation set and the folders."""
-    cfg, splits = prepare(args.config, overrides | data_overrides(args, overrides), args.epochs)
+    settings = overrides | data_overrides(args, overrides)
+    cfg, splits = prepare(args.config, settings, args.epochs, size=args.size, minutes=args.minutes)
     fit_to_data(cfg, splits, overrides)  # Once, so that the variants cannot differ in it.
     if not splits.val:
         raise ValueError("There is no validation data to compare on; give --val")

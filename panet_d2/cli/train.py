@@ -72,7 +72,10 @@ def run(args: Namespace) -> int:
         overrides,
         resume=args.resume,
         epochs=args.epochs,
+        # The saved config holds what these chose.
         model=None if config == saved else args.model,
+        size=None if config == saved else args.size,
+        minutes=None if config == saved else args.minutes,
     )
     return in_processes(work, args, config, overrides)
 
@@ -97,12 +100,14 @@ def train(
     resume: bool,
     epochs: float | None = None,
     model: str | None = None,
+    size: str | None = None,
+    minutes: float | None = None,
     quiet: bool = False,
 ) -> None:
     """Train from a config, or with none, from a recipe chosen for the hardware and the data."""
     if not resume:  # Before the data is read, which can take a minute.
         RunFolder(recipe.starting_config(config, overrides).OUTPUT_DIR).require_unused()
-    cfg, splits = recipe.prepare(config, overrides, epochs, model)
+    cfg, splits = recipe.prepare(config, overrides, epochs, model, size=size, minutes=minutes)
     trainer = (StagedTrainer if family_of(cfg).staged else PANetTrainer)(
         cfg, splits, explicit=overrides
     )

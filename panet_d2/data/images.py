@@ -14,9 +14,9 @@ __all__ = [
     "image_header",
     "is_image",
     "list_files",
+    "opened_image",
     "pil_to_bgr",
     "read_image",
-    "read_label_map",
     "to_8_bit",
 ]
 
@@ -44,7 +44,7 @@ def list_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
+def opened_image(path: str | Path) -> Iterator[ImageFile.ImageFile]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Pillow's own, about size and odd metadata.
@@ -58,7 +58,7 @@ def _opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
 
 def image_header(path: str | Path) -> tuple[int, int, int]:
     """Height and width as stored, and the EXIF orientation (1 is upright). It decodes nothing."""
-    with _opened(path) as image:
+    with opened_image(path) as image:
         # For a PNG with no EXIF up front, getexif would decode the file in search of one.
         orientation = image.getexif().get(ExifTags.Base.Orientation) if "exif" in image.info else 1
         return (
@@ -70,7 +70,7 @@ def image_header(path: str | Path) -> tuple[int, int, int]:
 
 def read_image(path: str | Path, *, apply_exif: bool = True) -> np.ndarray:
     """(H, W, 3) uint8 BGR, from a file of any mode and depth."""
-    with _opened(path) as image:
+    with opened_image(path) as image:
         if image.mode in ("RGB", "RGBA", "LA") and any(";16" in str(t[3]) for t in image.tile):
             # Pillow keeps only the high byte of 16-bit colour.
             flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
@@ -110,19 +110,3 @@ def to_8_bit(pixels: np.ndarray) -> np.ndarray:
                 return (pixels // factor).astype(np.uint8)
         high = next(top for top in ranges if high <= top)
     return np.rint((pixels.astype(np.float32) - low) * (255 / ((high - low) or 1))).astype(np.uint8)
-
-
-def read_label_map(path: Path) -> np.ndarray:
-    """(H, W) integers: grey values, palette indices, or one number for each colour."""
-    with _opened(path) as image:
-        if getattr(image, "n_frames", 1) > 1:
-            raise ValueError("it has several pages, and a label map must have one")
-        labels = np.asarray(image)
-        if labels.ndim == 3:
-            colours = np.asarray(image.convert("RGBA")).astype(np.int32)
-            red, green, blue = np.moveaxis(colours[..., :3] * (colours[..., 3:] > 0), 2, 0)
-            grey = (red == green).all() and (red == blue).all()
-            return red if grey else red << 16 | green << 8 | blue
-        if labels.dtype.kind == "f" and (labels != np.rint(labels)).any():
-            raise ValueError("it holds fractions, and a label map must hold whole numbers")
-        return labels.astype(np.int32) if labels.dtype.kind in "fb" else labels

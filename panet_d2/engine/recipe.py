@@ -49,6 +49,9 @@ def prepare(
     overrides: dict[str, Any],
     epochs: float | None = None,
     model: str | None = None,
+    *,
+    size: str | None = None,
+    minutes: float | None = None,
 ) -> tuple[CfgNode, Splits]:
     """Read the data, and settle the config to train on it. ``overrides`` always win.
 
@@ -105,6 +108,8 @@ def _make_paths_absolute(cfg: CfgNode) -> None:
 
     data = cfg.DATASETS
     data.TRAIN, data.TEST = tuple(map(absolute, data.TRAIN)), tuple(map(absolute, data.TEST))
+    data.TRAIN_MASKS = tuple(map(absolute, data.TRAIN_MASKS))
+    data.TEST_MASKS = tuple(map(absolute, data.TEST_MASKS))
     data.MASKS, cfg.MODEL.WEIGHTS = absolute(data.MASKS), absolute(cfg.MODEL.WEIGHTS)
 
 

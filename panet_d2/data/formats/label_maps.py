@@ -11,7 +11,8 @@ from ...layers.rle import from_label_map
 from ...progress import progress_bar
 from ..builder import DatasetBuilder
 from ..dataset import Dataset
-from ..images import is_image, list_files, read_label_map
+from ..images import is_image, list_files
+from ..label_files import read_label_map
 from ..locate import fold, split_named
 
 __all__ = ["pair_with_maps", "read_label_maps"]

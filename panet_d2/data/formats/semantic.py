@@ -14,7 +14,7 @@ from ...layers.rle import from_label_map
 from ...progress import progress_bar
 from ..builder import DatasetBuilder
 from ..dataset import Dataset
-from ..images import read_label_map
+from ..label_files import read_label_map
 from .label_maps import pair_with_maps
 
 __all__ = ["add_class_maps", "read_semantic", "semantic_layout"]

@@ -7,7 +7,8 @@ from ...files import read_text
 from ...layers.rle import from_label_map
 from ..builder import DatasetBuilder
 from ..dataset import Dataset
-from ..images import is_image, list_files, read_label_map
+from ..images import is_image, list_files
+from ..label_files import read_label_map
 from ..locate import fold, locate_images
 
 __all__ = ["read_voc"]
