@@ -8,9 +8,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-__all__ = ["MAX_TEXT_BYTES", "atomic_write", "paused_gc", "read_json", "read_text", "write_text"]
+import yaml
+
+__all__ = [
+    "MAX_TEXT_BYTES",
+    "atomic_write",
+    "parse_yaml",
+    "paused_gc",
+    "read_json",
+    "read_text",
+    "read_yaml",
+    "write_text",
+]
 
 MAX_TEXT_BYTES = 8 * 2**30
+_MAX_YAML_CHARACTERS = 2**22
+_MAX_YAML_VALUES = 200_000
+_MAX_YAML_DEPTH = 50
 
 
 def read_text(path: Path) -> str:
@@ -30,6 +44,58 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_yaml(path: Path, *, as_text: bool = False) -> Any:
+    return parse_yaml(read_text(path), path, as_text=as_text)
+
+
+def parse_yaml(text: str, name: str | Path, *, as_text: bool = False) -> Any:
+    """Plain YAML of bounded size and depth, counted with its aliases expanded. It runs no code.
+
+    Args:
+        name: what errors call the text.
+        as_text: leave every value a string, so that ``no`` and ``007`` stay as they are written.
+    """
+    try:
+        _require_bounded(text)
+        return yaml.load(text, yaml.BaseLoader if as_text else yaml.SafeLoader)
+    # PyYAML lets through whatever Python raises on a value that does not suit its tag.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
+        raise ValueError(f"{name} is not valid YAML: {error}") from error
+
+
+def _require_bounded(text: str) -> None:
+    """It reads the stream of events, in which an alias is not yet expanded."""
+    if len(text) > _MAX_YAML_CHARACTERS:
+        raise ValueError(f"it is longer than {_MAX_YAML_CHARACTERS:,} characters")
+    values = 0
+    anchored: dict[str | None, tuple[int, int]] = {}  # The number of values in each, and its depth.
+    opened: list[list] = []  # Each one's anchor, the values before it, and its depth so far.
+    for event in yaml.parse(text, yaml.BaseLoader):
+        depth = 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            anchored.pop(event.anchor, None)
+            opened.append([event.anchor, values, 1])
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before, depth = opened.pop()
+            anchored[anchor] = (values - before, depth)
+        elif isinstance(event, yaml.ScalarEvent):
+            # A long text counts as many values, since each alias of it may be written out.
+            anchored[event.anchor] = (1 + len(event.value) // 100, 0)
+            values += anchored[event.anchor][0]
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchored:
+                raise ValueError(f"the alias *{event.anchor} is undefined, or contains itself")
+            count, depth = anchored[event.anchor]
+            values += count
+        if opened:
+            opened[-1][2] = max(opened[-1][2], depth + 1)
+        if len(opened) + depth > _MAX_YAML_DEPTH:
+            raise ValueError(f"it is nested more than {_MAX_YAML_DEPTH} deep")
+        if values > _MAX_YAML_VALUES:
+            raise ValueError(f"it has over {_MAX_YAML_VALUES:,} values, with its aliases expanded")
 
 
 @contextmanager

@@ -32,6 +32,7 @@ class DatasetBuilder:
         self.source = str(source)
         self.records: list[Record] = []
         self.metadata: dict[str, Any] = {}
+        self.benchmark = ""
         self._classes: dict[str, int] = {}
         self._category_ids: dict[Any, int] = {}
         self._findings: dict[str, Finding] = {}
@@ -128,8 +129,8 @@ class DatasetBuilder:
         box: Any = None,
         crowd: bool = False,
         keypoints: Any = None,
-    ) -> None:
-        """Add an object; with no class, a region to ignore.
+    ) -> Annotation | None:
+        """Add an object; with no class, a region to ignore. Returns it, unless it is left out.
 
         Args:
             mask: polygons or RLE, in any of their forms.
@@ -137,7 +138,7 @@ class DatasetBuilder:
         """
         height, width = record["height"], record["width"]
         if not (height and width):  # The image has been reported already.
-            return
+            return None
         if isinstance(mask, dict):
             mask = normal_rle(mask, height, width)
             box = rle_box(mask)
@@ -151,7 +152,7 @@ class DatasetBuilder:
         box = box and clip_box(box, height, width)
         if not box:
             self.report("repair", "Objects with no area inside the image were left out", where)
-            return
+            return None
         if box[2] <= 1 and box[3] <= 1 and not isinstance(mask, dict):
             self._normalised.append(where)
         annotation: Annotation = {
@@ -168,6 +169,7 @@ class DatasetBuilder:
             record.setdefault("ignored", []).append(annotation)
         else:
             record["annotations"].append(annotation)
+        return annotation
 
     def _lone_box(self, box: Any, height: int, width: int, where: str) -> list[float]:
         if box is None:
@@ -208,6 +210,5 @@ class DatasetBuilder:
                 annotation["category_id"] = moved[annotation["category_id"]]
         ids = self._category_ids or {index + 1: index for index in range(len(classes))}
         findings = list(self._findings.values())
-        return Dataset(
-            self.source, self.records, classes, ids, findings, self.metadata, named, semantic
-        )
+        facts = self.metadata, named, semantic, self.benchmark
+        return Dataset(self.source, self.records, classes, ids, findings, *facts)

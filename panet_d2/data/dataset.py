@@ -23,6 +23,8 @@ class Annotation(TypedDict):
     segmentation: NotRequired[Any]  # a list of polygons, or compressed RLE
     keypoints: NotRequired[list[float]]
     difficult: NotRequired[bool]  # VOC's flag, which only VOC's mAP heeds
+    stated_bbox: NotRequired[list[float]]  # the file's own x1, y1, x2, y2, which scoring uses
+    area: NotRequired[float]  # the file's own, which scoring uses
 
 
 class Record(TypedDict):
@@ -36,6 +38,9 @@ class Record(TypedDict):
     split: NotRequired[str]  # "train" or "val", where the data says
     ignore_exif: NotRequired[bool]  # the labels were drawn on the pixels as stored
     ignored: NotRequired[list[Annotation]]  # regions where no detection counts against a model
+    neg_category_ids: NotRequired[list[int]]  # LVIS: the classes known to be absent
+    not_exhaustive_category_ids: NotRequired[list[int]]  # LVIS: the classes labelled in part
+    instance_ids_file: NotRequired[str]  # Cityscapes: the map that its own scorer reads
 
 
 @dataclass
@@ -68,6 +73,9 @@ class Dataset:
     metadata: dict[str, Any] = field(default_factory=dict)  # for detectron2's MetadataCatalog
     named: bool = True  # False where the format has no class names
     semantic: bool = False  # Its masks are classes' areas; pixels in none of them are void.
+    # Whose rules score it: "cityscapes", "lvis" (with metadata["class_frequency"], of "r", "c" and
+    # "f") or "panoptic" (with metadata["is_thing"]). COCO's, if it is empty.
+    benchmark: str = ""
 
     @property
     def class_ids(self) -> list[Any]:

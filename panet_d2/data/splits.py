@@ -8,10 +8,18 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from .dataset import Dataset
 from .formats import read_dataset
-from .merge import hold_out, merge_datasets
+from .holdout import Cut, hold_out
+from .merge import merge_datasets
 from .semantic import as_task
 
-__all__ = ["Splits", "match_classes", "read_checked", "read_splits", "register_dataset"]
+__all__ = [
+    "Splits",
+    "match_classes",
+    "read_checked",
+    "read_sets",
+    "read_splits",
+    "register_dataset",
+]
 
 logger = logging.getLogger(__name__)
 
@@ -26,27 +34,42 @@ class Splits:
         return Splits(as_task(self.train, semantic=semantic), val)
 
 
-def read_checked(source: str, masks: str = "") -> Dataset:
+def read_checked(source: str, masks: str = "", *, skip_bad_images: bool = False) -> Dataset:
     """Read a dataset, raise on a fault, and log the other findings."""
-    dataset = read_dataset(source, masks).require_usable()
+    dataset = read_dataset(source, masks, skip_bad_images=skip_bad_images).require_usable()
     for finding in dataset.findings:
         logger.info("%s", finding)
     return dataset
 
 
-def read_splits(cfg: CfgNode) -> Splits:
-    names, masks = cfg.DATASETS, cfg.DATASETS.MASKS
+def read_sets(cfg: CfgNode, key: str) -> dict[str, Dataset]:
+    """Each set of ``DATASETS.TRAIN`` or ``DATASETS.TEST``, whole, with its own label maps."""
+    names, masks = cfg.DATASETS[key], cfg.DATASETS[f"{key}_MASKS"]
+    if masks and len(masks) != len(names):
+        raise ValueError(
+            f"DATASETS.{key}_MASKS has {len(masks)} folders for the {len(names)} sets of "
+            f'DATASETS.{key}; give one for each, and "" for a set that needs none'
+        )
+    return {
+        name: read_checked(name, folder, skip_bad_images=cfg.DATASETS.SKIP_BAD_IMAGES)
+        for name, folder in zip(names, masks or [cfg.DATASETS.MASKS] * len(names), strict=True)
+    }
+
+
+def read_splits(cfg: CfgNode, cut: Cut = hold_out) -> Splits:
+    """``cut`` makes the holdout. A run that goes on passes one that gives the holdout it had."""
+    names = cfg.DATASETS
     if not names.TRAIN:
         raise ValueError("There is no training data: give --data, or set DATASETS.TRAIN")
-    whole = {name: read_checked(name, masks) for name in names.TRAIN}
-    val = {name: read_checked(name, masks).part("val") for name in names.TEST}
+    whole = read_sets(cfg, "TRAIN")
+    val = {name: dataset.part("val") for name, dataset in read_sets(cfg, "TEST").items()}
     train = merge_datasets({f"#{name}": data.part("train") for name, data in whole.items()})
     if not names.TEST and names.HOLDOUT:
         if len(whole) == 1 and len(train.records) < len(whole[names.TRAIN[0]].records):
             val = {"val": whole[names.TRAIN[0]].part("val")}
             logger.info("Validating on the data's own validation split")
         else:
-            train, val["holdout"] = hold_out(train, names.HOLDOUT)
+            train, val["holdout"] = cut(train, names.HOLDOUT)
             logger.info(
                 "No validation data was given: %d images are held out", len(val["holdout"].records)
             )
@@ -80,9 +103,11 @@ def match_classes(classes: list[str], dataset: Dataset, *, warn: bool = False) -
     return [dataset.classes.index(name) if name in dataset.classes else None for name in classes]
 
 
-def register_dataset(name: str, source: str, masks: str = "") -> Dataset:
+def register_dataset(
+    name: str, source: str, masks: str = "", *, skip_bad_images: bool = False
+) -> Dataset:
     """Enter data of any supported format in detectron2's catalogs, for use with its own tools."""
-    dataset = read_checked(source, masks)
+    dataset = read_checked(source, masks, skip_bad_images=skip_bad_images)
     if dataset.semantic:
         raise ValueError(f"{source} is semantic; register it with detectron2's load_sem_seg")
     DatasetCatalog.register(name, lambda: dataset.records)

@@ -6,7 +6,7 @@ from helpers import edit_coco
 
 from panet_d2 import files, read_dataset
 from panet_d2.data.dataset import annotation_area
-from panet_d2.data.merge import hold_out
+from panet_d2.data.holdout import hold_out
 
 SQUARE = [10, 10, 50, 10, 50, 50, 10, 50]
 

@@ -24,7 +24,9 @@ __all__ = ["coco_files", "read_dataset"]
 _PEEK_BYTES = 1 << 16
 
 
-def read_dataset(source: str | Path, masks: str | Path = "") -> Dataset:
+def read_dataset(
+    source: str | Path, masks: str | Path = "", *, skip_bad_images: bool = False
+) -> Dataset:
     """Read a registered name, an annotation file or a folder. Faults are listed, not raised.
 
     Args:

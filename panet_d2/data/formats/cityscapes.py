@@ -28,6 +28,7 @@ def _frame(path: Path) -> str:
 
 def read_cityscapes(source: Path, files: list[Path]) -> Dataset:
     builder = DatasetBuilder(source)
+    builder.benchmark = "cityscapes"
     class_of = {label: builder.add_class(name, label) for label, name in _CLASSES.items()}
     beside = Path(re.sub(r"gt(Fine|Coarse)(?!.*gt(Fine|Coarse))", "leftImg8bit", str(source)))
     pictures = files if beside == source or not beside.is_dir() else list_files(beside)
@@ -40,6 +41,7 @@ def read_cityscapes(source: Path, files: list[Path]) -> Dataset:
             labels = read_label_map(path)
             image = images.get(_frame(path), f"{_frame(path)}_leftImg8bit.png")
             record = builder.add_image(image, size=(len(labels), labels.shape[1]), split=split)
+            record["instance_ids_file"] = str(path)
             for value, mask in from_label_map(labels):
                 label, where = value // 1000 or value, f"{path.name}, value {value}"
                 if label in class_of:

@@ -68,7 +68,7 @@ def read_coco(path: Path) -> Dataset:
             if not mask or mask == [[]]:
                 mask, box = None, _corners(entry["bbox"])
                 corner_boxes.append(_looks_like_corners(box, record))
-            builder.add_object(
+            annotation = builder.add_object(
                 record,
                 class_of[category_id],
                 where,
@@ -77,6 +77,9 @@ def read_coco(path: Path) -> Dataset:
                 crowd=crowd,
                 keypoints=_keypoints(entry.get("keypoints"), builder),
             )
+            if annotation and entry.get("bbox") and entry.get("area"):
+                annotation["stated_bbox"] = _corners(entry["bbox"])
+                annotation["area"] = float(entry["area"])
         except MALFORMED as error:
             builder.malformed(where, error)
     if (
