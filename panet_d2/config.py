@@ -4,6 +4,7 @@ import copy
 import difflib
 import io
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,18 @@ from detectron2.config import CfgNode, get_cfg
 
 from .compat import quiet_iopath
 from .defaults import DEFAULTS, unused_nodes
-from .files import read_text
+from .files import parse_yaml, read_text
 from .lazy import read_lazy
 
 __all__ = [
     "add_panet_config",
     "apply_overrides",
-    "config_from_dict",
     "default_config",
     "dump_config",
     "find_config",
     "flatten",
     "load_config",
+    "parse_config",
     "parse_overrides",
     "shipped_configs",
 ]
@@ -75,11 +76,13 @@ def find_config(name: str | Path) -> Path:
 
 
 class _LocalFiles(CfgNode):
-    """Reads a config and its bases from disk alone, with or without a BOM."""
+    """Reads a config and its bases from disk alone, and only within our limits for YAML."""
 
     @classmethod
     def _open_cfg(cls, filename: str) -> io.StringIO:
-        return io.StringIO(read_text(Path(filename)))
+        text = read_text(Path(filename))
+        parse_yaml(text, filename)  # detectron2's own parsing has no limits.
+        return io.StringIO(text)
 
 
 def load_config(
@@ -105,20 +108,29 @@ def load_config(
         apply_overrides(cfg, values)
         apply_overrides(cfg, {key: value for key, value in settings.items() if key not in own})
         return cfg
-    try:
+    with _reading(path):
         values = dict(flatten(_LocalFiles.load_yaml_with_base(str(path), allow_unsafe=False)))
         known = dict(flatten(cfg))
         apply_overrides(cfg, {k: v for k, v in values.items() if k in known or not known_keys_only})
-    except yaml.constructor.ConstructorError as error:
-        raise ValueError(
-            f"{path} holds a Python tag, which could run code; write the plain value. {error}"
-        ) from error
-    except (yaml.YAMLError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"{path} is not a YAML config: {error}") from error
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
     apply_overrides(cfg, settings)
     return cfg
+
+
+@contextmanager
+def _reading(name: str | Path) -> Iterator[None]:
+    """Whatever is wrong with a config becomes a ValueError that names it."""
+    try:
+        yield
+    except (TypeError, AttributeError, AssertionError, RecursionError) as error:
+        raise ValueError(f"{name} is not a YAML config: {error}") from error
+    except ValueError as error:
+        if "tag:yaml.org,2002:python/" in str(error):
+            raise ValueError(
+                f"{name} holds a Python tag, which could run code; write the plain value. "
+                f"{error.__cause__}"
+            ) from error
+        named = str(error).startswith(str(name))
+        raise ValueError(str(error) if named else f"{name}: {error}") from error
 
 
 def parse_overrides(words: Sequence[Any]) -> dict[str, Any]:
@@ -149,7 +161,10 @@ def apply_overrides(cfg: CfgNode, overrides: dict[str, Any]) -> None:
 
 
 def _like(default: Any, given: Any, key: str) -> Any:
-    value = CfgNode._decode_cfg_value(str(given) if isinstance(given, Path) else given)
+    try:
+        value = CfgNode._decode_cfg_value(str(given) if isinstance(given, Path) else given)
+    except (TypeError, MemoryError, RecursionError):  # It only looked like a Python literal.
+        value = given
     if isinstance(default, str):
         return value if isinstance(value, str) else "" if given is None else str(given)
     if isinstance(default, tuple | list):
@@ -192,8 +207,9 @@ def dump_config(cfg: CfgNode) -> str:
     return yaml.safe_dump(tree, default_flow_style=None, allow_unicode=True)
 
 
-def config_from_dict(tree: dict[str, Any]) -> CfgNode:
-    """The config for what :func:`dump_config` wrote, once parsed."""
+def parse_config(text: str, name: str) -> CfgNode:
+    """The config that :func:`dump_config` wrote. ``name`` says where, for errors."""
     cfg = default_config()
-    apply_overrides(cfg, dict(flatten(tree)))
+    with _reading(name):
+        apply_overrides(cfg, dict(flatten(parse_yaml(text, name))))
     return cfg

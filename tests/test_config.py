@@ -1,11 +1,10 @@
 import pytest
 import torch
-import yaml
 from detectron2.config import get_cfg
 from helpers import NARROW, assert_trains, full_batch, pairs
 
 from panet_d2 import add_panet_config, load_config
-from panet_d2.config import config_from_dict, dump_config, find_config, flatten, shipped_configs
+from panet_d2.config import dump_config, find_config, flatten, parse_config, shipped_configs
 from panet_d2.engine.build import build_model
 
 
@@ -56,7 +55,7 @@ def test_adding_the_keys_twice_keeps_their_values():
 
 def test_a_dump_loads_back_the_same():
     cfg = load_config("Mapillary/panet_R_50", ["OUTPUT_DIR", "2024", "DATASETS.TRAIN", "a b/ü"])
-    assert config_from_dict(yaml.safe_load(dump_config(cfg))) == cfg
+    assert parse_config(dump_config(cfg), "dump") == cfg
     assert (cfg.OUTPUT_DIR, cfg.DATASETS.TRAIN) == ("2024", ("a b/ü",))
 
 

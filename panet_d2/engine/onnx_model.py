@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import yaml
 from detectron2.structures import Boxes, Instances
 from torch import nn
 
 from ..compat import optional_import
-from ..config import config_from_dict
+from ..config import parse_config
 from ..modeling.families import family_of
 from ..weights.checkpoint import ModelCard
 
@@ -42,10 +41,11 @@ class OnnxModel(nn.Module):
             config, classes, ids = (
                 json.loads(about[key]) for key in ("config", "classes", "category_ids")
             )
+            data = json.loads(about.get("data", "null"))
         except Exception as error:  # The runtime's errors share no narrower base.
             raise ValueError(f"{path} is not a model that `panet export` wrote: {error}") from error
-        self.source_cfg = config_from_dict(yaml.safe_load(config))
-        self.card = ModelCard(self.source_cfg.clone(), classes, ids)
+        self.source_cfg = parse_config(config, f"The config in {path}")
+        self.card = ModelCard(self.source_cfg.clone(), classes, ids, data=data)
         cfg = self.card.cfg
         self.threshold_key = family_of(cfg).threshold_key
         cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.FORMAT, cfg.MODEL.DEVICE = 0, "RGB", "cpu"

@@ -1,23 +1,23 @@
 """The checkpoint file: reading any kind without running its code, and writing ours."""
 
-import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import yaml
 from detectron2.config import CfgNode
 from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
 from ..compat import quiet_iopath
-from ..config import config_from_dict, dump_config
+from ..config import dump_config, parse_config
 from ..files import atomic_write, read_text
+from .architectures import as_timm_backbone, is_plain_resnet, stated_architecture
 from .mask_rcnn import convert_torchvision, is_torchvision_detector
 from .official_panet import convert_official, is_official
 from .timm import HUB_PREFIX, convert_resnet, is_torchvision_resnet
+from .unpickling import HoldsCode, read_plain_data
 
 __all__ = [
     "FORMAT_VERSION",
@@ -29,7 +29,7 @@ __all__ = [
     "write_checkpoint",
 ]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -40,6 +40,7 @@ class ModelCard:
     classes: list[str]
     category_ids: list[Any]  # the training data's own id for each class
     keypoint_names: list[str] = field(default_factory=list)
+    data: dict[str, Any] | None = None  # digests of the run's images and labels; not in format 1
 
 
 @dataclass
@@ -50,51 +51,6 @@ class Checkpoint:
     training: dict[str, Any] | None = None  # what resuming needs
     author: str = ""
     short_keys: bool = False  # keys are suffixes of the model's, as in ImageNet files
-
-
-class _ArraysOnly(pickle.Unpickler):
-    """Model-zoo files hold nothing but numpy arrays in dicts."""
-
-    _ALLOWED = frozenset(
-        {
-            ("collections", "OrderedDict"),
-            ("_codecs", "encode"),
-            ("numpy", "ndarray"),
-            ("numpy", "dtype"),
-            ("numpy.core.multiarray", "_reconstruct"),
-            ("numpy.core.multiarray", "scalar"),
-            ("numpy.core.numeric", "_frombuffer"),
-        }
-    )
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module.replace("._core", ".core"), name) not in self._ALLOWED:
-            raise pickle.UnpicklingError(f"it refers to {module}.{name}")
-        return super().find_class(module, name)
-
-
-def _read_file(path: str) -> Any:
-    if path.endswith(".safetensors"):
-        from safetensors.torch import load_file
-
-        return load_file(path)
-    if path.endswith(".pkl"):
-        with open(path, "rb") as file:
-            content = _ArraysOnly(file, encoding="latin1").load()
-        if "model" in content and "__author__" in content:
-            return content
-        blobs = content.get("blobs", content)
-        blobs = {key: value for key, value in blobs.items() if not key.endswith("_momentum")}
-        return {"model": blobs, "__author__": "Caffe2", "matching_heuristics": True}
-    # Stock trainers leave numpy scalars, such as a best score, beside the weights.
-    scalars = [
-        np.float64(0).__reduce__()[0],
-        np.dtype,
-        np.dtypes.Float64DType,
-        np.dtypes.Int64DType,
-    ]
-    with torch.serialization.safe_globals(scalars):  # type: ignore[arg-type]
-        return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def read_checkpoint(name: str | Path, *, convert: bool = True) -> Checkpoint:
@@ -119,16 +75,18 @@ def read_checkpoint(name: str | Path, *, convert: bool = True) -> Checkpoint:
                 f"name such as {HUB_PREFIX}timm/resnet50.tv_in1k"
             ) from error
     try:
-        content = _read_file(path)
+        content = read_plain_data(path)
         state = content.get("model", content.get("state_dict", content))
         weights = {
             key.removeprefix("module."): torch.as_tensor(value)
             for key, value in state.items()
-            if isinstance(value, Tensor | np.ndarray)
+            if isinstance(value, Tensor)
+            or (isinstance(value, np.ndarray) and value.dtype.kind in "fiub")
         }
-    except pickle.UnpicklingError as error:
+    except HoldsCode as error:
         raise ValueError(
-            f"{name} is damaged, or holds more than weights; loading it could run code"
+            f"{name} holds more than weights ({error}), so loading it could run code. If you trust "
+            "it, load it yourself and save its state dict alone"
         ) from error
     except Exception as error:  # A damaged file can make a loader raise almost anything.
         raise ValueError(f"{name} is not a checkpoint, or is damaged: {error}") from error
@@ -139,8 +97,12 @@ def read_checkpoint(name: str | Path, *, convert: bool = True) -> Checkpoint:
     if convert and is_official(weights):
         return Checkpoint(name, convert_official(weights), author="PANet")
     if convert and is_torchvision_detector(weights):
-        return Checkpoint(name, convert_torchvision(weights), author="torchvision")
+        converted = convert_torchvision(weights, content.get("args"))
+        return Checkpoint(name, converted, author="torchvision")
     if convert and is_torchvision_resnet(weights):
+        architecture = stated_architecture(Path(path), content)
+        if architecture and not is_plain_resnet(architecture):
+            return Checkpoint(name, as_timm_backbone(weights), author="timm", short_keys=True)
         return Checkpoint(name, convert_resnet(weights), author="torchvision", short_keys=True)
     return Checkpoint(
         path if "://" not in name else name,
@@ -157,13 +119,17 @@ def _finite(tensor: Tensor) -> bool:
 
 
 def _read_card(entry: dict[str, Any], name: str) -> ModelCard:
-    if entry["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"{name} has format version {entry['format_version']}, and this panet_d2 reads up to "
-            f"{FORMAT_VERSION}; upgrade it"
-        )
-    cfg = config_from_dict(yaml.safe_load(entry["config"]))
-    return ModelCard(cfg, entry["classes"], entry["category_ids"], entry["keypoint_names"])
+    try:
+        if entry["format_version"] > FORMAT_VERSION:
+            raise ValueError(
+                f"{name} has format version {entry['format_version']}, and this panet_d2 reads up "
+                f"to {FORMAT_VERSION}; upgrade it"
+            )
+        cfg = parse_config(entry["config"], f"The config in {name}")
+        names = entry["classes"], entry["category_ids"], entry["keypoint_names"]
+        return ModelCard(cfg, *names, data=entry.get("data"))
+    except (LookupError, TypeError) as error:
+        raise ValueError(f"{name} has a damaged description of its model: {error!r}") from error
 
 
 def write_checkpoint(
@@ -178,6 +144,7 @@ def write_checkpoint(
             "classes": card.classes,
             "category_ids": card.category_ids,
             "keypoint_names": card.keypoint_names,
+            "data": card.data,
         },
     }
     if not all(map(_finite, content["model"].values())):

@@ -25,6 +25,8 @@ _PER_CLASS = re.compile(
     r"|^(cls_score|sem_seg_head\.(classifier|auxiliary)\.2|svm|regressor)\.(weight|bias|fitted)$"
 )
 _NEW_PARTS = re.compile(r"\.(pan_path|fc_branch)\.")
+# No pretrained file holds a deformable convolution's offsets, or a transformer's pyramid.
+_NEW_IN_BACKBONE = re.compile(r"_offset|\.pyramid\.")
 _RAMP = ".ramp.progress"
 
 
@@ -32,6 +34,15 @@ def _listed(keys: Iterable[str]) -> str:
     layers = [re.sub(r"(pan_path|fc_branch)\..*|(\.norm)?\.\w+$", r"\1", key) for key in keys]
     layers = list(dict.fromkeys(layers))
     return ", ".join(layers[:8]) + (f" and {len(layers) - 8} more" if len(layers) > 8 else "")
+
+
+def _biases_before_norms(weights: dict[str, Tensor], used: set[str]) -> set[str]:
+    """MSRA's ResNets have a bias in convolutions that a norm follows: ``conv1_b``, or all of them.
+
+    Detectron and detectron2 train without those, so every published recipe does.
+    """
+    layers = (key.removesuffix(".norm.weight") for key in used if key.endswith(".norm.weight"))
+    return {f"{layer}.bias" for layer in layers} & weights.keys()
 
 
 class _Match:
@@ -53,6 +64,8 @@ class _Match:
                 self.found[key] = weights[source]
                 self._stock_keys[key] = key if key.endswith(source) else stock
                 used.add(source)
+        if caffe:
+            used |= _biases_before_norms(weights, used)
         self.ramps = {key: tensor for key, tensor in weights.items() if key.endswith(_RAMP)}
         self.unused = [
             k for k in weights if k not in used and k not in self.ramps and not _UNUSED.search(k)
@@ -123,7 +136,7 @@ def load_for_training(
     ]
     backbone = "backbone.bottom_up." if hasattr(model.backbone, "bottom_up") else "backbone."
     match.refuse(
-        [key for key in match.missing if key.startswith(backbone) and "_offset" not in key],
+        [k for k in match.missing if k.startswith(backbone) and not _NEW_IN_BACKBONE.search(k)],
         [key for key in match.unused if key not in dropped],
         [key for key in match.resized() if not _PER_CLASS.search(key)],
     )

@@ -53,14 +53,21 @@ def is_torchvision_detector(state: dict[str, Any]) -> bool:
     return "backbone.body.conv1.weight" in state and "rpn.head.cls_logits.weight" in state
 
 
-def convert_torchvision(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """``maskrcnn_resnet50_fpn``'s state dict. Its 91 COCO ids become the 80 classes in use."""
+def convert_torchvision(state: dict[str, Tensor], arguments: Any = None) -> dict[str, Tensor]:
+    """``maskrcnn_resnet50_fpn``'s state dict. Its 91 COCO ids become the 80 classes in use.
+
+    Args:
+        arguments: those that torchvision's reference script saves beside the weights.
+    """
     body = {k.removeprefix("backbone.body."): v for k, v in state.items() if "backbone.body." in k}
     converted = {
         f"backbone.bottom_up.{key}": tensor for key, tensor in convert_resnet(body).items()
     }
     coco = len(state["roi_heads.box_predictor.cls_score.bias"]) == 91
-    if coco and "bn1.num_batches_tracked" not in body:
+    released = arguments is None or any(
+        getattr(arguments, name, None) for name in ("weights", "pretrained")
+    )
+    if coco and released and "bn1.num_batches_tracked" not in body:
         # torchvision runs its COCO weights with an epsilon of 0, and detectron2 adds 1e-5.
         converted |= {k: v - 1e-5 for k, v in converted.items() if k.endswith("running_var")}
     for key, tensor in state.items():
