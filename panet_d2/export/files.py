@@ -1,16 +1,20 @@
 """Writing an exported model, and reading it back for its check."""
 
+import io
 import json
+import os
 import re
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from detectron2.config import CfgNode
 
 from ..compat import optional_import
-from ..config import dump_config
+from ..config import apply_overrides, default_config, dump_config, flatten
 from ..data.dataset import Record
 from ..data.mapper import read_record_image
 from ..engine.onnx_model import OnnxModel
@@ -26,6 +30,19 @@ _EXAMPLE = (203, 317, 3)
 _CALIBRATION_IMAGES = 32
 
 
+def _without_paths(cfg: CfgNode) -> CfgNode:
+    """An export goes to other people, and where its data and its run were is not for them."""
+    private = {
+        key
+        for key, value in flatten(cfg)
+        if key.startswith(("DATASETS.", "OUTPUT_DIR", "MODEL.WEIGHTS"))
+        or (isinstance(value, str) and os.path.isabs(value))
+    }
+    cfg = cfg.clone()
+    apply_overrides(cfg, {key: value for key, value in flatten(default_config()) if key in private})
+    return cfg
+
+
 def _metadata(card: ModelCard) -> dict[str, Any]:
     short, long = card.cfg.INPUT.MIN_SIZE_TEST, card.cfg.INPUT.MAX_SIZE_TEST
     rule = "The model scales the image itself, bilinearly, to short_side, or less if its long side "
@@ -36,7 +53,8 @@ def _metadata(card: ModelCard) -> dict[str, Any]:
         "resize": {"short_side": short, "max_long_side": long, "rule": rule},
         "classes": card.classes,
         "category_ids": card.category_ids,
-        "config": dump_config(card.cfg),
+        "data": card.data,
+        "config": dump_config(_without_paths(card.cfg)),
     }
 
 
@@ -46,11 +64,15 @@ def _example() -> torch.Tensor:
 
 @torch.no_grad()
 def write_torchscript(graph: Exported, card: ModelCard, path: Path) -> Runner:
-    traced = torch.jit.trace(graph, (_example(),), check_trace=False)
-    torch.jit.save(traced, path, {"metadata.json": json.dumps(_metadata(card))})
+    traced = torch.jit.trace(graph.requires_grad_(False), (_example(),), check_trace=False)
+    saved = io.BytesIO()
+    torch.jit.save(traced, saved, {"metadata.json": json.dumps(_metadata(card))})
+    with zipfile.ZipFile(saved) as whole, zipfile.ZipFile(path, "w") as shared:
+        for name in whole.namelist():
+            if not name.endswith(".debug_pkl"):  # Stack traces, with this machine's paths.
+                shared.writestr(name, whole.read(name), whole.getinfo(name).compress_type)
     loaded = torch.jit.load(path)
 
-    @torch.no_grad()
     def run(image: np.ndarray, threshold: float) -> list[np.ndarray]:
         loaded.score_threshold.fill_(threshold)
         return [output.numpy() for output in loaded(torch.from_numpy(image))]
@@ -124,6 +146,7 @@ def quantize(path: Path, records: Sequence[Record]) -> None:
         nodes_to_quantize=nodes,
         op_types_to_quantize=["Conv", "Add", "Relu", "MaxPool"],
         per_channel=True,
+        reduce_range=True,  # With all 8 bits, sums saturate on CPUs without VNNI.
         activation_type=quantization.QuantType.QUInt8,
         weight_type=quantization.QuantType.QInt8,
     )
