@@ -28,12 +28,14 @@ _MOST_REGIONS = 150
 
 
 def _segmentation() -> Any:
-    if not hasattr(cv2, "ximgproc"):
+    # A plain OpenCV that was installed over a contrib one leaves its modules behind, but empty.
+    module = getattr(getattr(cv2, "ximgproc", None), "segmentation", None)
+    if not hasattr(module, "createSelectiveSearchSegmentation"):
         raise ImportError(
             "Classic R-CNN needs OpenCV's contrib modules. conda-forge's OpenCV has them; with "
-            "pip, replace opencv-python-headless by opencv-contrib-python-headless"
+            "pip, uninstall every opencv-* package, then install opencv-contrib-python-headless"
         )
-    return cv2.ximgproc.segmentation
+    return module
 
 
 def _cache_file(bgr: np.ndarray, settings: tuple) -> Path:
