@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-__all__ = ["average_to", "bilinear", "bilinear_matrix", "length", "positions"]
+__all__ = ["average_to", "bicubic_matrix", "bilinear", "bilinear_matrix", "length", "positions"]
 
 
 def length(x: Tensor, dim: int) -> Tensor:
@@ -33,6 +33,16 @@ def bilinear_matrix(old: Any, new: Any, like: Tensor, *, align_corners: bool = F
     steps = positions(old, like)
     identity = (steps[:, None] == steps).to(steps.dtype)[None, None]
     return bilinear(identity, (new, old), align_corners=align_corners)[0, 0]
+
+
+def bicubic_matrix(old: int, new: Any, like: Tensor) -> Tensor:
+    """(new, old): the weights of an antialiased bicubic resize along one axis, as Pillow's."""
+    centres = positions(new, like) + 0.5
+    scale = old / (centres[-1] + 0.5)
+    x = ((positions(old, like) + 0.5 - centres[:, None] * scale) / scale.clamp(min=1)).abs()
+    near, far = (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2
+    weights = torch.where(x < 1, near, far * (x < 2))
+    return (weights / weights.sum(1, keepdim=True)).to(like.dtype)
 
 
 def average_to(x: Tensor, size: Sequence[Any]) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 from detectron2.utils.file_io import PathHandler, PathManager
 from torch import Tensor
 
-from ..compat import optional_import
 from ..files import atomic_write, read_json
+from ..modeling.backbone.timm import create_network
+from .architectures import is_plain_resnet
 
 __all__ = [
     "HUB_PREFIX",
@@ -57,9 +58,8 @@ def convert_resnet(state: dict[str, Tensor]) -> dict[str, Tensor]:
 def _feature_weights(name: str, file: Path) -> dict[str, Tensor]:
     """The weights as ``TimmBackbone`` holds them. timm itself knows what to rename and drop."""
     card = read_json(hub_file(name, "config.json"))
-    model = optional_import("timm", "timm").create_model(
+    model = create_network(
         card["architecture"],
-        features_only=True,
         pretrained=True,
         pretrained_cfg_overlay={"file": str(file), "num_classes": card["num_classes"]},
     )
@@ -106,15 +106,13 @@ class _HubHandler(PathHandler):
 
         source = hub_file(path, "model.safetensors")
         folder = cached_assets_path("panet_d2", path.removeprefix(HUB_PREFIX), source.parent.name)
-        converted = folder / "detectron2.pth"
+        converted = folder / "detectron2-2.pth"  # The number rises when the conversion changes.
         with FileLock(folder / "lock"):
             if not converted.exists():
                 state = load_file(source)
-                state = (
-                    convert_resnet(state)
-                    if is_torchvision_resnet(state)
-                    else _feature_weights(path, source)
-                )
+                architecture = read_json(hub_file(path, "config.json"))["architecture"]
+                plain = is_torchvision_resnet(state) and is_plain_resnet(architecture)
+                state = convert_resnet(state) if plain else _feature_weights(path, source)
                 with atomic_write(converted) as file:
                     torch.save(
                         {"model": state, "__author__": "timm", "matching_heuristics": True}, file
