@@ -14,8 +14,10 @@ from fvcore.common.param_scheduler import PolynomialDecayParamScheduler
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..choices import one_of
 from ..lazy import lazy_of
 from .build import autocast
+from .muon import Muon
 
 __all__ = ["TrainingStep", "build_optimizer", "poly_schedule"]
 
@@ -26,10 +28,9 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         recipe = copy.deepcopy(lazy.optimizer)
         recipe.params.model = model
         return instantiate(recipe)
-    backbone: Any = getattr(model, "backbone", model)
-    pretrained = set(
-        getattr(backbone, "bottom_up", backbone).parameters() if cfg.MODEL.WEIGHTS else ()
-    )
+    one_of("SOLVER.OPTIMIZER", solver.OPTIMIZER, ("SGD", "AdamW", "Muon"))
+    factors = _pretrained_rate_factors(cfg, model)
+    hidden = _hidden_matrices(model) - set(factors) if solver.OPTIMIZER == "Muon" else set()
     groups: dict[tuple, list] = defaultdict(list)
     for group in get_default_optimizer_params(
         model,
@@ -40,10 +41,13 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     ):
         # v0.6 makes a group of every tensor, which defeats the fused kernels.
         for parameter in group["params"]:
-            rate = group.get("lr", solver.BASE_LR)
-            rate *= solver.BACKBONE_LR_FACTOR if parameter in pretrained else 1
-            groups[rate, group.get("weight_decay", solver.WEIGHT_DECAY)].append(parameter)
-    merged = [{"params": p, "lr": lr, "weight_decay": decay} for (lr, decay), p in groups.items()]
+            rate = group.get("lr", solver.BASE_LR) * factors.get(parameter, 1)
+            decay = group.get("weight_decay", solver.WEIGHT_DECAY)
+            groups[rate, decay, parameter in hidden].append(parameter)
+    merged = [
+        {"params": parameters, "lr": rate, "weight_decay": decay, "orthogonal": orthogonal}
+        for (rate, decay, orthogonal), parameters in groups.items()
+    ]
     fused = True if cfg.SPEED.ACCELERATE else None
     optimizer: torch.optim.Optimizer
     if solver.OPTIMIZER == "SGD":
@@ -53,8 +57,32 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     elif solver.OPTIMIZER == "AdamW":
         optimizer = torch.optim.AdamW(merged, fused=fused)
     else:
-        raise ValueError(f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; choose from SGD and AdamW")
+        optimizer = Muon(merged, momentum=solver.MOMENTUM, fused=fused)
     return maybe_add_gradient_clipping(cfg, optimizer)
+
+
+def _pretrained_rate_factors(cfg: CfgNode, model: nn.Module) -> dict[nn.Parameter, float]:
+    """The backbone learns more slowly than new layers, and each layer than the one above it."""
+    if not cfg.MODEL.WEIGHTS:
+        return {}
+    backbone: Any = getattr(model, "backbone", model)
+    backbone = getattr(backbone, "bottom_up", backbone)
+    if hasattr(backbone, "pretrained_layers"):
+        layers = backbone.pretrained_layers()
+    else:
+        layers = [list(child.parameters()) for child in backbone.children()]
+        layers = [list(backbone.parameters(recurse=False)), *filter(None, layers)]
+    return {
+        parameter: cfg.SOLVER.BACKBONE_LR_FACTOR * cfg.SOLVER.LAYER_LR_DECAY**below_top
+        for below_top, layer in enumerate(reversed(layers))
+        for parameter in layer
+    }
+
+
+def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
+    """The weights that Muon suits: not thin output layers, nor those too large for its cost."""
+    weights = (m.weight for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear))
+    return {w for w in weights if 32 <= min(len(w), w[0].numel()) <= 512}
 
 
 def poly_schedule(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> LRMultiplier:
