@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from detectron2.layers import ROIAlign
 from detectron2.modeling.poolers import (
     ROIPooler,
@@ -66,6 +67,7 @@ class MultiLevelROIPooler(nn.Module):
         fusion: str | None = None,
         stack_in_training: bool = False,
         inclusive_boxes: bool = False,
+        gate: float = 0.0,
         ramp_steps: int = DEFAULT_STEPS,
     ) -> None:
         super().__init__()
@@ -75,6 +77,8 @@ class MultiLevelROIPooler(nn.Module):
         self.inclusive_boxes = inclusive_boxes
         self.ramp = Ramp(ramp_steps)
         self.assignment = [getattr(pooler, name) for name in _ASSIGNMENT]
+        count = len(pooler.level_poolers)
+        self.gates = nn.Parameter(torch.full((count, count), gate)) if gate else None
         self.level_poolers = nn.ModuleList(
             FastROIAlign(p.output_size, p.spatial_scale, p.sampling_ratio, p.aligned)
             if isinstance(p, ROIAlign)
@@ -89,12 +93,15 @@ class MultiLevelROIPooler(nn.Module):
             rois = torch.cat([rois[:, :3], rois[:, 3:] - 1], dim=1)
         levels: Tensor | PooledLevels = PooledLevels(self.level_poolers, x, rois)
         share = self.ramp()
-        if share < 1 or (self.training and self.stack_in_training):
+        mixed = share < 1 or self.gates is not None
+        if mixed or (self.training and self.stack_in_training):
             levels = torch.stack([grid.permute(0, 2, 3, 1) for grid in levels.unbind()])
-            if share < 1:
+            if mixed:
                 # At first every level shows the grid that the stock pooler would have chosen.
                 assigned = assign_boxes_to_levels(box_lists, *self.assignment)
                 stock = levels[assigned, torch.arange(len(rois), device=rois.device)]
+                if self.gates is not None:
+                    share = share * F.embedding(assigned, self.gates).T[:, :, None, None, None]
                 levels = torch.lerp(stock, levels, share)
             levels = levels.permute(0, 1, 4, 2, 3)
         if self.fusion:

@@ -31,6 +31,7 @@ _NAMES = {
     "build_timm_fpn_backbone": "build_timm_pafpn_backbone",
     "StandardROIHeads": "PANetROIHeads",
     "CascadeROIHeads": "PANetCascadeROIHeads",
+    "RefiningROIHeads": "PANetRefiningROIHeads",
     "MaskRCNNConvUpsampleHead": "PANetMaskHead",
 }
 _ANY_BACKBONE = "build_pafpn_backbone"

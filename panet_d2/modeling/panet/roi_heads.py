@@ -17,8 +17,15 @@ from ...layers.level_fusion import LevelFusion
 from ...layers.pooler import MultiLevelROIPooler
 from ...layers.ramp import DEFAULT_STEPS, ramp_steps
 from ...layers.seeding import separate_random_stream
+from .refining import RefiningROIHeads
 
-__all__ = ["BRANCHES", "PANetCascadeROIHeads", "PANetROIHeads", "add_adaptive_pooling"]
+__all__ = [
+    "BRANCHES",
+    "PANetCascadeROIHeads",
+    "PANetROIHeads",
+    "PANetRefiningROIHeads",
+    "add_adaptive_pooling",
+]
 
 BRANCHES = ("box", "mask", "keypoint")
 _TAKE_ANY_LAYOUT = (FastRCNNConvFCHead, MaskRCNNConvUpsampleHead, nn.ModuleList)
@@ -34,6 +41,7 @@ def add_adaptive_pooling(
     inclusive_boxes: bool = False,
     reinitialize: bool = False,
     coarse_gain: float = 1.0,
+    gate: float = 0.0,
     ramp_steps: int = DEFAULT_STEPS,
 ) -> None:
     """Make built ROI heads pool from every level. Call it before building an optimizer or DDP.
@@ -66,6 +74,7 @@ def add_adaptive_pooling(
             fusion=None if fuse_after_first_layer else fusion,
             stack_in_training=cascade,
             inclusive_boxes=inclusive_boxes,
+            gate=gate,
             ramp_steps=ramp_steps,
         )
         swaps.append((roi_heads, f"{branch}_pooler", all_levels.train(pooler.training)))
@@ -145,3 +154,8 @@ class PANetROIHeads(_AdaptivePooling):
 @ROI_HEADS_REGISTRY.register()
 class PANetCascadeROIHeads(_AdaptivePooling, CascadeROIHeads):
     """``CascadeROIHeads`` with adaptive feature pooling in every stage."""
+
+
+@ROI_HEADS_REGISTRY.register()
+class PANetRefiningROIHeads(_AdaptivePooling, RefiningROIHeads):
+    """``RefiningROIHeads`` with adaptive feature pooling."""

@@ -1,0 +1,182 @@
+"""ROI heads that learn in few steps and rank by quality. None of this is specific to PANet."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec, cat
+from detectron2.modeling import ROI_HEADS_REGISTRY, StandardROIHeads
+from detectron2.modeling.roi_heads.fast_rcnn import FastRCNNOutputLayers
+from detectron2.structures import Boxes, ImageList, Instances
+from fvcore.nn import giou_loss
+from torch import Tensor
+
+__all__ = ["QualityOutputLayers", "RefiningROIHeads", "expected_mask_iou"]
+
+_JITTER = 0.18  # The most that a jittered box's sides spread, as a share of its size.
+
+
+def _paired_iou(first: Tensor, second: Tensor) -> Tensor:
+    corners = torch.minimum(first[:, 2:], second[:, 2:]), torch.maximum(first[:, :2], second[:, :2])
+    shared = (corners[0] - corners[1]).clamp(min=0).prod(1)
+    return shared / (Boxes(first).area() + Boxes(second).area() - shared).clamp(min=1e-6)
+
+
+def expected_mask_iou(probabilities: Tensor) -> Tensor:
+    """(R, H, W) to (R,): the IoU that each mask would have if its probabilities were true."""
+    cells = probabilities.flatten(1)
+    inside = (cells >= 0.5).to(cells.dtype)
+    shared = (cells * inside).sum(1)
+    return shared / (inside.sum(1) + cells.sum(1) - shared).clamp(min=1e-6)
+
+
+class QualityOutputLayers(FastRCNNOutputLayers):
+    """Learns boxes by GIoU, and as a class's score the IoU of the box that it predicts."""
+
+    soft = True
+
+    def losses(self, predictions: tuple[Tensor, Tensor], proposals: list[Instances]) -> dict:
+        logits, deltas = (output.float() for output in predictions)
+        classes = cat([p.gt_classes for p in proposals])
+        regions = cat([p.proposal_boxes.tensor for p in proposals])
+        # An image without objects has no ``gt_boxes``, and no region that would need them.
+        wanted = cat([p.get_fields().get("gt_boxes", p.proposal_boxes).tensor for p in proposals])
+        on_object = (classes < self.num_classes).nonzero()[:, 0]
+        deltas = deltas.unflatten(1, (-1, 4))
+        own = deltas[on_object, classes[on_object].clamp(max=deltas.shape[1] - 1)]
+        boxes = self.box2box_transform.apply_deltas(own, regions[on_object])
+        quality = logits.new_zeros(len(logits))
+        quality[on_object] = _paired_iou(boxes.detach(), wanted[on_object]) if self.soft else 1.0
+        targets = F.one_hot(classes, self.num_classes + 1) * quality[:, None]
+        targets[:, -1] = 1 - quality
+        losses = {
+            "loss_cls": F.cross_entropy(logits, targets, reduction="sum") / max(len(logits), 1),
+            "loss_box_reg": giou_loss(boxes, wanted[on_object], "sum") / max(len(on_object), 1),
+        }
+        return {name: loss * self.loss_weight.get(name, 1.0) for name, loss in losses.items()}
+
+
+@ROI_HEADS_REGISTRY.register()
+class RefiningROIHeads(StandardROIHeads):
+    """``StandardROIHeads`` for short runs on small sets.
+
+    Training adds jittered true boxes to the proposals, so that the heads learn before the RPN has,
+    and shares the positive regions fairly among objects and classes. Masks learn on the boxes that
+    the box head predicts, as they are used later.
+
+    Args:
+        masks_per_image: the most regions of an image that the mask head trains on.
+        second_pass: how many of an image's best boxes the box head looks at again in inference.
+        mask_scores: multiply each score by its mask's :func:`expected_mask_iou`.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        masks_per_image: int = 16,
+        second_pass: int = 0,
+        mask_scores: bool = True,
+        **stock: Any,
+    ) -> None:
+        super().__init__(**stock)
+        self.masks_per_image = masks_per_image
+        self.second_pass, self.mask_scores = second_pass, mask_scores
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        arguments, own = super().from_config(cfg, input_shape), cfg.MODEL.REFINING
+        arguments["box_predictor"] = QualityOutputLayers(cfg, arguments["box_head"].output_shape)
+        return arguments | {key.lower(): value for key, value in own.items()}
+
+    def forward(
+        self,
+        images: ImageList,
+        features: dict[str, Tensor],
+        proposals: list[Instances],
+        targets: list[Instances] | None = None,
+    ) -> tuple[list[Instances], dict[str, Tensor]]:
+        if not self.training:
+            found = self.forward_with_given_boxes(features, self._detect(features, proposals))
+            return [self._rescored(own) for own in found], {}
+        assert targets is not None, "training needs targets"
+        proposals = list(map(self._with_jittered_objects, proposals, targets))
+        proposals = self.label_and_sample_proposals(proposals, targets)
+        predictions = self._predict(features, [p.proposal_boxes for p in proposals])
+        losses = self.box_predictor.losses(predictions, proposals)
+        with torch.no_grad():
+            moved = self.box_predictor.predict_boxes_for_gt_classes(predictions, proposals)
+        regions = list(map(self._mask_regions, proposals, moved))
+        losses |= self._forward_mask(features, regions) | self._forward_keypoint(features, regions)
+        return proposals, losses
+
+    def _predict(self, features: dict[str, Tensor], boxes: list[Boxes]) -> tuple[Tensor, Tensor]:
+        maps = [features[name] for name in self.box_in_features]
+        return self.box_predictor(self.box_head(self.box_pooler(maps, boxes)))
+
+    @torch.no_grad()
+    def _with_jittered_objects(self, proposals: Instances, objects: Instances) -> Instances:
+        if not len(objects):
+            return proposals
+        positives = self.batch_size_per_image * self.positive_fraction
+        true = objects.gt_boxes.tensor.repeat(math.ceil(positives / len(objects)), 1)
+        sides = (true[:, 2:] - true[:, :2]).repeat(1, 2)
+        spread = _JITTER * torch.rand_like(true[:, :1]).sqrt()
+        boxes = Boxes(true + sides * spread * torch.randn_like(true))
+        boxes.clip(proposals.image_size)
+        jittered = Instances(proposals.image_size, proposal_boxes=boxes)
+        jittered.objectness_logits = proposals.objectness_logits.new_zeros(len(boxes))
+        return Instances.cat([proposals, jittered[boxes.nonempty()]])
+
+    def _sample_proposals(
+        self, matched_idxs: Tensor, matched_labels: Tensor, gt_classes: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Positives come first, in a random order that favours no object and no common class."""
+        chosen, classes = super()._sample_proposals(matched_idxs, matched_labels, gt_classes)
+        count = int((classes < self.num_classes).sum())
+        if count:
+            positives = (matched_labels == 1).nonzero()[:, 0]
+            owner = matched_idxs[positives]
+            rivals = owner.bincount()[owner] * gt_classes.bincount()[gt_classes[owner]].sqrt()
+            chosen[:count] = positives[torch.multinomial(1 / rivals, count)]
+            classes[:count] = gt_classes[matched_idxs[chosen[:count]]]
+        return chosen, classes
+
+    def _mask_regions(self, sampled: Instances, moved: Tensor) -> Instances:
+        regions = sampled[: self.masks_per_image]
+        boxes = Boxes(moved[: self.masks_per_image])
+        boxes.clip(regions.image_size)
+        usable = boxes.nonempty(1.0)[:, None]
+        regions.proposal_boxes = Boxes(boxes.tensor.where(usable, regions.proposal_boxes.tensor))
+        return regions
+
+    def _detect(self, features: dict[str, Tensor], proposals: list[Instances]) -> list[Instances]:
+        predictor = self.box_predictor
+        predictions = self._predict(features, [p.proposal_boxes for p in proposals])
+        if self.second_pass:
+            boxes = predictor.predict_boxes(predictions, proposals)
+            scores = predictor.predict_probs(predictions, proposals)
+            proposals = [
+                Instances(p.image_size, proposal_boxes=Boxes(self.best_boxes(b, s)))
+                for p, b, s in zip(proposals, boxes, scores, strict=True)
+            ]
+            for own in proposals:
+                own.proposal_boxes.clip(own.image_size)
+            predictions = self._predict(features, [p.proposal_boxes for p in proposals])
+        return predictor.inference(predictions, proposals)[0]
+
+    def best_boxes(self, boxes: Tensor, scores: Tensor) -> Tensor:
+        """(R, 4 or 4K) boxes and (R, K + 1) scores to the boxes of the second pass."""
+        best, classes = scores[:, :-1].max(1)
+        order = best.argsort(descending=True)[: self.second_pass]
+        order = order[best[order] > self.box_predictor.test_score_thresh / 2]
+        boxes = boxes.unflatten(1, (-1, 4))
+        return boxes[order, classes[order].clamp(max=boxes.shape[1] - 1)]
+
+    def _rescored(self, found: Instances) -> Instances:
+        if not (self.mask_on and self.mask_scores):
+            return found
+        found.scores = found.scores * expected_mask_iou(found.pred_masks[:, 0])
+        return found[found.scores.argsort(descending=True, stable=True)]
