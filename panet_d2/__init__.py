@@ -9,6 +9,11 @@ if find_spec("detectron2") is None:
         "--no-build-isolation git+https://github.com/facebookresearch/detectron2.git`. "
         "In a checkout of panet_d2, `make env` builds a whole environment."
     )
+if not getattr(find_spec("cv2"), "origin", None):  # An uninstalled one can leave an empty folder.
+    raise ImportError(
+        "panet_d2 needs OpenCV, and leaves the choice of its build to you. Install one, with "
+        "`pip install opencv-contrib-python-headless` or `conda install -c conda-forge py-opencv`."
+    )
 
 from .config import add_panet_config, load_config
 from .data.formats import read_dataset

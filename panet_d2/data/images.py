@@ -1,29 +1,42 @@
 """Reading images: the one way for training, evaluation and prediction."""
 
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps
+import tifffile
+from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence
+
+from .channels import is_transparency
+from .intensity import to_8_bit
+from .tiff import Stack, is_tiff, stacks_of
 
 __all__ = [
     "MAX_PIXELS",
+    "Bands",
+    "count_pages",
+    "image_bands",
     "image_header",
     "is_image",
     "list_files",
     "opened_image",
     "pil_to_bgr",
     "read_image",
-    "to_8_bit",
+    "read_pages",
+    "read_record_image",
 ]
 
 MAX_PIXELS = 2**30
 _BAND = 512
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".jpe", ".png", ".tif", ".tiff", ".bmp", ".webp"}
 _SUFFIXES |= {".ppm", ".pgm", ".jp2", ".avif", ".gif"}
+_ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # A JPEG's further pictures are previews or depth maps.
+_pillow_limit = threading.Lock()
 
 
 def is_image(path: Path) -> bool:
@@ -44,44 +57,162 @@ def list_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def opened_image(path: str | Path) -> Iterator[ImageFile.ImageFile]:
+def _reading(path: str | Path) -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow's own, about size and odd metadata.
-            with Image.open(path) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise ValueError(f"{image.width}×{image.height} is over {MAX_PIXELS:,} pixels")
-                yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, cv2.error) as error:
+        yield
+    except Exception as error:  # A damaged file can make a decoder raise almost anything.
         raise ValueError(f"Cannot read the image {path}: {error}") from error
+
+
+def _check_size(height: int, width: int, channels: int = 1) -> None:
+    if height * width > MAX_PIXELS or height * width * channels > 4 * MAX_PIXELS:
+        bands = f" in {channels} channels" if channels > 4 else ""
+        raise ValueError(f"{width}×{height}{bands} is over {MAX_PIXELS:,} pixels")
+
+
+def _open(path: str | Path) -> ImageFile.ImageFile:
+    """With our pixel limit instead of Pillow's lower one, which is a global setting."""
+    with _pillow_limit, warnings.catch_warnings(action="ignore"):  # They are about odd metadata.
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            return Image.open(path)
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
+
+
+@contextmanager
+def opened_image(path: str | Path) -> Iterator[ImageFile.ImageFile]:
+    """Pillow's view of a file. Whatever goes wrong in the block becomes an error that names it."""
+    with _reading(path), _open(path) as image:
+        _check_size(image.height, image.width)
+        yield image
+
+
+@contextmanager
+def _opened(
+    path: str | Path, pages_are_channels: bool
+) -> Iterator[list[Stack] | ImageFile.ImageFile]:
+    """A TIFF's stacks, or Pillow's view of any other file and of a TIFF that needs converting."""
+    with _reading(path):
+        try:
+            image = _open(path)
+        except (OSError, ValueError, SyntaxError):
+            with open(path, "rb") as file:
+                if not is_tiff(file.read(4)):
+                    raise
+        else:
+            with image:
+                if image.format != "TIFF":
+                    _check_size(image.height, image.width)
+                    yield image
+                    return
+        with tifffile.TiffFile(path) as tiff:
+            stacks = stacks_of(tiff, pages_are_channels=pages_are_channels)
+            for stack in stacks:
+                _check_size(*stack.shape[1:])
+            if stacks[0].needs_conversion and stacks[0].series.kind not in ("imagej", "ome"):
+                with _open(path) as image:
+                    yield image
+            else:
+                yield stacks
+
+
+def _count(source: list[Stack] | ImageFile.ImageFile) -> int:
+    if isinstance(source, list):
+        return sum(stack.shape[0] for stack in source)
+    return getattr(source, "n_frames", 1) if source.format in (*_ANIMATED, "TIFF") else 1
+
+
+def _require_one_frame(source: list[Stack] | ImageFile.ImageFile) -> None:
+    if (count := _count(source)) > 1:
+        raise ValueError(f"it is a stack of {count} frames, where one image is needed")
 
 
 def image_header(path: str | Path) -> tuple[int, int, int]:
     """Height and width as stored, and the EXIF orientation (1 is upright). It decodes nothing."""
-    with opened_image(path) as image:
+    with _opened(path, pages_are_channels=True) as source:
+        _require_one_frame(source)
+        if isinstance(source, list):  # A TIFF is always read upright.
+            _, height, width, _ = source[0].shape
+            return (width, height, 1) if source[0].orientation > 4 else (height, width, 1)
         # For a PNG with no EXIF up front, getexif would decode the file in search of one.
-        orientation = image.getexif().get(ExifTags.Base.Orientation) if "exif" in image.info else 1
-        return (
-            image.height,
-            image.width,
-            orientation if orientation and orientation in range(9) else 1,
-        )
+        turn = source.getexif().get(ExifTags.Base.Orientation) if "exif" in source.info else 1
+        return source.height, source.width, turn if turn and turn in range(9) else 1
+
+
+class Bands(NamedTuple):
+    """What a file holds, if it is one image."""
+
+    channels: int  # Grey counts as 3, since it is read as colour.
+    unnamed_pages: bool = False  # They are pages, which the file does not call channels.
+    transparency: bool = False  # It has one more, an alpha band of nothing but on and off.
+
+
+def image_bands(path: str | Path) -> Bands:
+    with _opened(path, pages_are_channels=True) as source:
+        if not isinstance(source, list):
+            return Bands(3)
+        stack = source[0]
+        masked = stack.has_alpha and is_transparency(next(stack.frames())[..., -1])
+        count = stack.shape[3] - masked
+        return Bands(3 if count == 1 else count, stack.unnamed_pages, masked)
+
+
+def count_pages(path: str | Path, *, pages_are_channels: bool = False) -> int:
+    """How many frames :func:`read_pages` gives."""
+    with _opened(path, pages_are_channels) as source:
+        return _count(source)
+
+
+def read_pages(path: str | Path, *, pages_are_channels: bool = False) -> Iterator[np.ndarray]:
+    """Each frame of a stack or an animation, or a file's one image, as :func:`read_image` does.
+
+    Args:
+        pages_are_channels: what the pages of a TIFF are, if it does not say so itself.
+    """
+    with _opened(path, pages_are_channels) as source:
+        yield from _frames(source, path, apply_exif=True)
 
 
 def read_image(path: str | Path, *, apply_exif: bool = True) -> np.ndarray:
-    """(H, W, 3) uint8 BGR, from a file of any mode and depth."""
-    with opened_image(path) as image:
-        if image.mode in ("RGB", "RGBA", "LA") and any(";16" in str(t[3]) for t in image.tile):
-            # Pillow keeps only the high byte of 16-bit colour.
-            flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
-            flags |= 0 if apply_exif else cv2.IMREAD_IGNORE_ORIENTATION
-            deep = cv2.imdecode(np.fromfile(path, np.uint8), flags)
-            if deep is None:
-                raise ValueError("it is damaged")
-            return to_8_bit(deep)
-        if apply_exif and "exif" in image.info:
-            ImageOps.exif_transpose(image, in_place=True)
-        return pil_to_bgr(image)
+    """(H, W, 3) uint8 BGR; from a TIFF of two bands or over three, (H, W, C) in file order."""
+    with _opened(path, pages_are_channels=True) as source:
+        _require_one_frame(source)
+        return next(_frames(source, path, apply_exif))
+
+
+def read_record_image(record: Any) -> np.ndarray:
+    """A dataset's image, in the frame that its labels were drawn in."""
+    image = read_image(record["file_name"], apply_exif=not record.get("ignore_exif"))
+    if image.shape[:2] != (record["height"], record["width"]):
+        raise ValueError(
+            f"The image {record['file_name']} is now {image.shape[1]}×{image.shape[0]}, but its "
+            f"labels are for {record['width']}×{record['height']}"
+        )
+    return image
+
+
+def _frames(
+    source: list[Stack] | ImageFile.ImageFile, path: str | Path, apply_exif: bool
+) -> Iterator[np.ndarray]:
+    if isinstance(source, list):
+        for frame in (frame for stack in source for frame in stack.frames()):
+            order = {1: [0, 0, 0], 3: [2, 1, 0]}.get(frame.shape[2])
+            yield np.ascontiguousarray(frame) if order is None else frame.take(order, 2)
+    elif _count(source) > 1:
+        yield from map(pil_to_bgr, ImageSequence.Iterator(source))
+    elif source.mode in ("RGB", "RGBA", "LA") and any(";16" in str(t[3]) for t in source.tile):
+        # Pillow keeps only the high byte of 16-bit colour.
+        flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
+        flags |= 0 if apply_exif else cv2.IMREAD_IGNORE_ORIENTATION
+        deep = cv2.imdecode(np.fromfile(path, np.uint8), flags)
+        if deep is None:
+            raise ValueError("it is damaged")
+        yield to_8_bit(deep)
+    else:
+        if apply_exif and "exif" in source.info:
+            ImageOps.exif_transpose(source, in_place=True)
+        yield pil_to_bgr(source)
 
 
 def pil_to_bgr(image: Image.Image) -> np.ndarray:
@@ -93,20 +224,3 @@ def pil_to_bgr(image: Image.Image) -> np.ndarray:
         band = image.crop((0, top, image.width, min(top + _BAND, image.height))).convert("RGB")
         cv2.cvtColor(np.asarray(band), cv2.COLOR_RGB2BGR, bgr[top : top + _BAND])
     return bgr
-
-
-def to_8_bit(pixels: np.ndarray) -> np.ndarray:
-    """Scale the smallest usual range that holds the image to 0–255; see docs/data.md."""
-    if pixels.dtype == np.uint8:
-        return pixels
-    if pixels.dtype.kind == "f":
-        pixels = np.nan_to_num(pixels, posinf=0, neginf=0)
-    low, high = min(float(pixels.min()), 0.0), float(pixels.max())
-    ranges = [1] * (pixels.dtype.kind in "fb") + [2**bits - 1 for bits in (8, 10, 12, 14, 16)]
-    if low == 0 and high <= ranges[-1]:
-        # An image widened from 8 bits goes back exactly, however dark it is.
-        for factor in (257, 256) if pixels.dtype.kind in "iu" else ():
-            if not (pixels % factor).any():
-                return (pixels // factor).astype(np.uint8)
-        high = next(top for top in ranges if high <= top)
-    return np.rint((pixels.astype(np.float32) - low) * (255 / ((high - low) or 1))).astype(np.uint8)

@@ -15,6 +15,7 @@ from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
 from ..choices import one_of
+from .augment import Mosaic
 from .dataset import Dataset, Record
 from .mapper import RecordMapper, resizes_later
 
@@ -27,17 +28,25 @@ _SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler")
 class _Items:
     """Maps (index, seed) to a model's input. A bad image comes back as its error, not raised."""
 
-    def __init__(self, records: list[Record], mapper: RecordMapper) -> None:
+    def __init__(
+        self, records: list[Record], mapper: RecordMapper, mosaic: Mosaic | None = None
+    ) -> None:
         # Serialised, so that workers do not each end up with a copy of every record.
         self.records = DatasetFromList(records, copy=False, serialize=True) if records else []
-        self.mapper = mapper
+        self.mapper, self.mosaic = mapper, mosaic
+        self.wide = np.array([record["width"] > record["height"] for record in records])
+
+    def _load(self, index: int, scale: float = 1.0) -> dict[str, Any]:
+        return self.mapper(self.records[index], scale)
 
     def __getitem__(self, key: tuple[int, Any]) -> Any:
         index, seed = key
         state = np.random.get_state()
         np.random.seed(seed)  # detectron2's augmentations draw from numpy's global generator.
         try:
-            return self.mapper(self.records[index])
+            if not self.mosaic:
+                return self._load(index)
+            return self.mosaic(self._load, index, np.flatnonzero(self.wide == self.wide[index]))
         except ValueError as error:
             return ValueError(str(error))
         finally:
@@ -49,6 +58,7 @@ class _Batches:
 
     def __init__(self, cfg: CfgNode, records: list[Record], first: int) -> None:
         self.size, self.seed, self.first = cfg.SOLVER.IMS_PER_BATCH, max(cfg.SEED, 0), first
+        self.distinct = cfg.DATALOADER.DISTINCT_BATCHES
         grouping = cfg.DATALOADER.ASPECT_RATIO_GROUPING
         self.wide = [grouping and record["width"] > record["height"] for record in records]
         self.repeats = np.ones(len(records))
@@ -70,8 +80,18 @@ class _Batches:
                     yield batch.copy()
                     batch.clear()
 
+    def _numbered_batches(self) -> Iterator[tuple[int, list[int]]]:
+        """A batch that comes again keeps its number, and so its augmentation."""
+        if not self.distinct:
+            yield from enumerate(self._whole_batches())
+        pool = list(itertools.islice(enumerate(self._whole_batches()), self.distinct))
+        generator = np.random.default_rng([self.seed, 1])
+        while True:
+            yield from pool
+            pool = [pool[place] for place in generator.permutation(len(pool))]
+
     def __iter__(self) -> Iterator[list[tuple[int, Any]]]:
-        for number, batch in itertools.islice(enumerate(self._whole_batches()), self.first, None):
+        for number, batch in itertools.islice(self._numbered_batches(), self.first, None):
             keys = [(index, (self.seed, number, place)) for place, index in enumerate(batch)]
             yield list(keys[comm.get_rank() :: comm.get_world_size()])
 
@@ -109,8 +129,10 @@ def learnable_records(cfg: CfgNode, dataset: Dataset) -> list[Record]:
 
 def training_loader(cfg: CfgNode, dataset: Dataset, first_batch: int = 0) -> DataLoader:
     records = learnable_records(cfg, dataset)
-    mapper = RecordMapper(cfg, is_train=True, metadata=dataset.metadata)
-    return _loader(cfg, _Items(records, mapper), _Batches(cfg, records, first_batch))
+    mapper = RecordMapper(cfg, is_train=True, metadata=dataset.metadata, classes=dataset.classes)
+    share = cfg.INPUT.MOSAIC
+    mosaic = Mosaic(share, cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE) if share else None
+    return _loader(cfg, _Items(records, mapper, mosaic), _Batches(cfg, records, first_batch))
 
 
 def evaluation_loader(cfg: CfgNode, dataset: Dataset, *, targets: bool = False) -> DataLoader:

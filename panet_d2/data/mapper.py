@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cv2
@@ -21,30 +21,17 @@ from ..layers.rectangle_masks import RectangleMasks
 from ..layers.rle import from_bitmap, rectangles, to_rle
 from ..lazy import lazy_of
 from ..modeling.families import family_of
-from .images import read_image
+from .augment import QuarterTurns, ResizeToFit, training_augmentations
+from .channels import in_threes, select_channels
+from .images import read_record_image
 from .semantic import BACKGROUND, label_map
+from .sides import mirrored_keypoints, mirrored_names
 
-__all__ = [
-    "RecordMapper",
-    "flipped_keypoint_order",
-    "read_record_image",
-    "resizes_later",
-    "to_model_format",
-]
+__all__ = ["RecordMapper", "read_record_image", "resizes_later", "to_model_format"]
 
 # Transforms that take rectangles to rectangles.
-_UPRIGHT = (T.ResizeTransform, T.HFlipTransform, T.VFlipTransform, T.CropTransform, T.PadTransform)
-_UPRIGHT += (T.NoOpTransform, T.BlendTransform, T.ColorTransform)  # type: ignore[assignment]
-
-
-def read_record_image(record: Any) -> np.ndarray:
-    image = read_image(record["file_name"], apply_exif=not record.get("ignore_exif"))
-    if image.shape[:2] != (record["height"], record["width"]):
-        raise ValueError(
-            f"The image {record['file_name']} is now {image.shape[1]}×{image.shape[0]}, but its "
-            f"labels are for {record['width']}×{record['height']}"
-        )
-    return image
+_UPRIGHT: tuple[type, ...] = (T.ResizeTransform, T.HFlipTransform, T.VFlipTransform, QuarterTurns)
+_UPRIGHT += (T.CropTransform, T.PadTransform, T.NoOpTransform, T.BlendTransform, T.ColorTransform)
 
 
 def resizes_later(cfg: CfgNode) -> bool:
@@ -52,47 +39,56 @@ def resizes_later(cfg: CfgNode) -> bool:
     return bool(cfg.TEST.AUG.ENABLED or cfg.TEST.TILE.SIZE)
 
 
-def to_model_format(bgr: np.ndarray, image_format: str) -> torch.Tensor:
-    """(H, W, 3) to (3, H, W), in the channel order of ``INPUT.FORMAT``."""
+def to_model_format(pixels: np.ndarray, image_format: str) -> torch.Tensor:
+    """(H, W, C) to (C, H, W). Three channels go from BGR to the order of ``INPUT.FORMAT``."""
     one_of("INPUT.FORMAT", image_format, ("BGR", "RGB"))
-    pixels = cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB) if image_format == "RGB" else bgr.copy()
+    swapped = image_format == "RGB" and pixels.shape[2] == 3
+    pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB) if swapped else pixels.copy()
     return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
-def flipped_keypoint_order(metadata: dict[str, Any]) -> list[int]:
-    """Which keypoint each becomes in a mirror: by the flip map, or by left and right in names."""
-    names = list(metadata.get("keypoint_names", ()))
-    pairs = metadata.get("keypoint_flip_map") or [
-        (name, name.replace(left, right))
-        for left, right in (("left", "right"), ("Left", "Right"), ("LEFT", "RIGHT"))
-        for name in names
-        if left in name
-    ]
-    other = {a: b for pair in pairs if set(pair) <= set(names) for a, b in (pair, pair[::-1])}
-    return [names.index(other.get(name, name)) for name in names]
-
-
 class RecordMapper(DatasetMapper):
-    """The stock mapper's augmentations, with our image reading and masks that stay compact."""
+    """The stock mapper's augmentations, with our image reading and masks that stay compact.
+
+    Args:
+        paint: gives a record's label map.
+        objects: whether the targets are instances.
+        channels: ``INPUT.CHANNELS``, and the number that the model takes.
+        mirrored_classes: the class that each becomes in a mirror.
+    """
 
     @configurable
     def __init__(
-        self, *, paint: Callable | None = None, objects: bool = True, **stock: Any
+        self,
+        *,
+        paint: Callable | None = None,
+        objects: bool = True,
+        channels: tuple[Sequence[int], int] = ((), 3),
+        mirrored_classes: Sequence[int] = (),
+        **stock: Any,
     ) -> None:
-        """``paint`` gives a record's label map, and ``objects`` adds its instances."""
         super().__init__(**stock)
-        self.paint, self.objects = paint, objects
+        self.paint, self.objects, self.channels = paint, objects, channels
+        self.swaps = {own: other for own, other in enumerate(mirrored_classes) if own != other}
 
     @classmethod
     def from_config(
-        cls, cfg: CfgNode, is_train: bool = True, metadata: dict | None = None
+        cls,
+        cfg: CfgNode,
+        is_train: bool = True,
+        metadata: dict | None = None,
+        classes: Sequence[str] = (),
     ) -> dict[str, Any]:
         stock = cfg.clone()
         stock.defrost()
         stock.MODEL.KEYPOINT_ON = False  # The stock lookup of the flip map needs a registered name.
         arguments = super().from_config(stock, is_train)
-        arguments["use_keypoint"] = cfg.MODEL.KEYPOINT_ON
-        arguments["keypoint_hflip_indices"] = flipped_keypoint_order(metadata or {})
+        arguments |= {
+            "use_keypoint": cfg.MODEL.KEYPOINT_ON,
+            "keypoint_hflip_indices": mirrored_keypoints(metadata or {}),
+            "mirrored_classes": mirrored_names(classes),
+            "channels": (cfg.INPUT.CHANNELS, len(cfg.MODEL.PIXEL_MEAN)),
+        }
         if is_train and (lazy := lazy_of(cfg)):
             mapper = lazy.dataloader.train.mapper
             if mapper._target_ is not DatasetMapper:
@@ -104,38 +100,49 @@ class RecordMapper(DatasetMapper):
             void, background = cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE, (metadata or {}).get(BACKGROUND)
             arguments["paint"] = functools.partial(label_map, void=void, background=background)
             arguments["objects"] = False
-            if is_train and cfg.INPUT.CROP.ENABLED:  # As in DeepLab, the crop follows the resize.
-                arguments["augmentations"][:2] = arguments["augmentations"][1::-1]
-        jitter = cfg.INPUT.LARGE_SCALE_JITTER
-        if is_train and jitter.ENABLED:
-            size = jitter.SIZE or max(cfg.INPUT.MIN_SIZE_TRAIN)
+        steps = [_never_to_nothing(step) for step in arguments["augmentations"]]
+        arguments["augmentations"] = (
+            training_augmentations(cfg, steps, dense=dense) if is_train else steps
+        )
+        if is_train and cfg.INPUT.LARGE_SCALE_JITTER.ENABLED:
             arguments["recompute_boxes"] = cfg.MODEL.MASK_ON
-            arguments["augmentations"] = [
-                T.ResizeScale(*jitter.SCALES, size, size),
-                # Padding would add labels, with a value that differs between versions.
-                T.RandomCrop("absolute", (size, size)) if dense else T.FixedSizeCrop((size, size)),
-                *(a for a in arguments["augmentations"] if isinstance(a, T.RandomFlip)),
-            ]
         return arguments
 
-    def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, record: dict[str, Any], scale: float = 1.0) -> dict[str, Any]:
+        """``scale`` resizes the result once more."""
         item = {key: value for key, value in record.items() if key != "annotations"}
         regions = item.pop("sem_seg_file_name", None)
         regions = utils.read_image(regions, "L").squeeze(2) if regions and self.is_train else None
         if self.paint and self.is_train:
             labels = self.paint(record)
             regions = labels if labels.dtype == np.uint8 else labels.astype(np.float32)
-        picture = T.AugInput(read_record_image(record), sem_seg=regions)
+        pixels = select_channels(read_record_image(record), *self.channels, record["file_name"])
+        colour = pixels.shape[2] == 3
+        picture = T.AugInput(pixels if colour else pixels[..., [0, 0, 0]], sem_seg=regions)
         transforms = self.augmentations(picture)
-        size = picture.image.shape[:2]
-        item["image"] = to_model_format(picture.image, self.image_format)
+        if scale != 1:
+            sides = tuple(max(round(side * scale), 1) for side in picture.image.shape[:2])
+            transforms += T.Resize(sides)(picture)
+        pixels = picture.image if colour else in_threes(transforms.apply_image, pixels)
+        size = pixels.shape[:2]
+        item["image"] = to_model_format(pixels, self.image_format)
         if regions is not None:
             item["sem_seg"] = torch.from_numpy(picture.sem_seg.astype(np.int64))
         if self.proposal_topk is not None:
             utils.transform_proposals(item, size, transforms, proposal_topk=self.proposal_topk)
         if self.is_train and self.objects:
             item["instances"] = self._targets(record, transforms, size)
+        if sum(isinstance(step, T.HFlipTransform) for step in transforms.transforms) % 2:
+            self._swap_sides(item)
         return item
+
+    def _swap_sides(self, item: dict[str, Any]) -> None:
+        # Beside instances, a label map is of stuff, whose classes are others.
+        classes = item["instances"].gt_classes if "instances" in item else item.get("sem_seg")
+        if self.swaps and classes is not None:
+            before = classes.clone()
+            for own, other in self.swaps.items():
+                classes[before == own] = other
 
     def _targets(self, record: dict[str, Any], transforms: Any, size: tuple[int, int]) -> Instances:
         objects = [a for a in record["annotations"] if not a["iscrowd"]]
@@ -166,6 +173,12 @@ class RecordMapper(DatasetMapper):
             ]
             targets.gt_keypoints = Keypoints(np.reshape(points, (len(objects), len(order), 3)))
         return utils.filter_empty_instances(targets)
+
+
+def _never_to_nothing(step: Any) -> Any:
+    if type(step) is not T.ResizeShortestEdge:
+        return step
+    return ResizeToFit(step.short_edge_length, step.max_size, step.sample_style, step.interp)
 
 
 def _moved_polygons(polygons: list, transforms: Any) -> list[np.ndarray]:

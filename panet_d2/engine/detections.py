@@ -6,10 +6,11 @@ import numpy as np
 import pycocotools.mask as mask_util
 import torch
 from detectron2.config import CfgNode
-from detectron2.data import transforms as T
 from detectron2.modeling import GeneralizedRCNN, detector_postprocess
 from torch import nn
 
+from ..data.augment import ResizeToFit
+from ..data.channels import in_threes, select_channels
 from ..data.mapper import resizes_later, to_model_format
 from ..layers.paste_masks import paste_as_rle
 from ..layers.rle import Rle, from_bitmap, from_label_map
@@ -18,7 +19,15 @@ from .build import autocast
 from .tiling import detect_in_tiles, label_in_tiles
 from .tta import PANetWithTTA
 
-__all__ = ["Detection", "detect", "detect_tiled", "model_input", "run_model", "to_detections"]
+__all__ = [
+    "Detection",
+    "detect",
+    "detect_tiled",
+    "model_channels",
+    "model_input",
+    "run_model",
+    "to_detections",
+]
 
 
 class Detection(TypedDict):
@@ -31,15 +40,21 @@ class Detection(TypedDict):
     keypoints: NotRequired[list[float]]
 
 
+def model_channels(cfg: CfgNode, pixels: np.ndarray, file_name: str | None = None) -> np.ndarray:
+    return select_channels(pixels, cfg.INPUT.CHANNELS, len(cfg.MODEL.PIXEL_MEAN), file_name)
+
+
 def model_input(cfg: CfgNode, bgr: np.ndarray, file_name: str | None = None) -> dict[str, Any]:
-    """An (H, W, 3) image at the test size, as detectron2's models take it."""
-    item = _as_input(cfg, bgr, cfg.INPUT.FORMAT, resize=not resizes_later(cfg))
+    """An image as it is read, at the test size and as detectron2's models take it."""
+    item = _as_input(
+        cfg, model_channels(cfg, bgr, file_name), cfg.INPUT.FORMAT, resize=not resizes_later(cfg)
+    )
     return item | ({"file_name": file_name} if file_name else {})
 
 
 def _as_input(cfg: CfgNode, pixels: np.ndarray, order: str, *, resize: bool) -> dict[str, Any]:
     short, long = cfg.INPUT.MIN_SIZE_TEST * resize, cfg.INPUT.MAX_SIZE_TEST
-    resized = T.ResizeShortestEdge([short, short], long).get_transform(pixels).apply_image(pixels)
+    resized = in_threes(ResizeToFit([short, short], long).get_transform(pixels).apply_image, pixels)
     return {
         "image": to_model_format(resized, order),
         "height": len(pixels),

@@ -17,6 +17,7 @@ from ..data.splits import Splits
 from ..lazy import lazy_of
 from ..modeling.families import family_of
 from .build import settle
+from .fit_images import fit_to_channels, fit_to_sides
 
 __all__ = ["check_trainable", "fit_to_data", "fit_to_sizes", "room_for_objects"]
 
@@ -75,6 +76,8 @@ def fit_to_data(cfg: CfgNode, splits: Splits, explicit: Collection[str] = ()) ->
             raise ValueError(f"MODEL.KEYPOINT_ON is set, but {train.source} has no keypoints")
         facts["MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS"] = len(train.metadata["keypoint_names"])
     settle(cfg, facts, "From the data")
+    fit_to_channels(cfg, train, explicit)
+    fit_to_sides(cfg, train, explicit)
     if cfg.MODEL.SOLO.FIT_TO_DATA:
         fit_to_sizes(cfg, train, set(explicit) - {"MODEL.SOLO.FIT_TO_DATA"})
     crowded = room_for_objects(cfg, [train, *splits.val.values()])

@@ -16,6 +16,7 @@ from detectron2.utils import comm
 from ..config import default_config, flatten, load_config
 from ..data.check import object_sides
 from ..data.dataset import Dataset
+from ..data.holdout import Cut, hold_out
 from ..data.splits import Splits, read_splits
 from ..modeling.families import family_of
 from ..weights.checkpoint import read_checkpoint
@@ -52,6 +53,7 @@ def prepare(
     *,
     size: str | None = None,
     minutes: float | None = None,
+    cut: Cut = hold_out,
 ) -> tuple[CfgNode, Splits]:
     """Read the data, and settle the config to train on it. ``overrides`` always win.
 
@@ -62,7 +64,7 @@ def prepare(
         raise ValueError("Give --config or --model, not both")
     cfg = starting_config(config, overrides)
     _make_paths_absolute(cfg)
-    splits = read_splits(cfg)
+    splits = read_splits(cfg, cut=cut)
     name = config or _for_hardware(
         model or ("stlnet" if splits.train.semantic else "panet"), overrides
     )

@@ -26,6 +26,8 @@ class PANetWithTTA(GeneralizedRCNNWithTTA):
             raise ValueError(
                 "Test-time augmentation needs a GeneralizedRCNN with boxes or masks only"
             )
+        if len(cfg.MODEL.PIXEL_MEAN) != 3:
+            raise ValueError("Test-time augmentation needs a model of three channels")
         cfg = cfg.clone()
         cfg.defrost()
         if cfg.TEST.AUG.MIN_SIZES == get_cfg().TEST.AUG.MIN_SIZES:

@@ -3,16 +3,24 @@
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling.postprocessing import sem_seg_postprocess
 from detectron2.structures import ImageList
 from torch import Tensor, nn
 
+from ..data.mapper import to_model_format
+from ..engine.detections import model_channels
 from ..layers.resize import length
 from ..modeling.families import family_of
 
-__all__ = ["Exported", "ExportedSOLO", "ExportedSegmentor"]
+__all__ = ["Exported", "ExportedSOLO", "ExportedSegmentor", "graph_input"]
+
+
+def graph_input(cfg: CfgNode, pixels: np.ndarray) -> np.ndarray:
+    """From an image as it is read to (H, W, C) uint8: RGB, or the channels that the model takes."""
+    return to_model_format(model_channels(cfg, pixels), "RGB").permute(1, 2, 0).numpy()
 
 
 def _rounded(numerator: Tensor, denominator: Tensor) -> Tensor:
@@ -20,7 +28,7 @@ def _rounded(numerator: Tensor, denominator: Tensor) -> Tensor:
 
 
 def _resample(image: Tensor, dim: int, size: Tensor) -> Tensor:
-    """Pillow's bilinear resize of (H, W, 3) along one axis, as in training: it also antialiases."""
+    """Pillow's bilinear resize of (H, W, C) along one axis, as in training: it also antialiases."""
     # In integers, since ONNX would lose double precision. A pixel is 2 × size units wide.
     old = length(image, dim)
     reach = 2 * torch.maximum(old, size)
@@ -36,18 +44,19 @@ def _resample(image: Tensor, dim: int, size: Tensor) -> Tensor:
     taps = rows.flatten(1)[torch.minimum(pixels.clamp(min=0), old - 1)].float()
     sums = torch.matmul(torch.stack([high, fixed - high * 2048], 1), taps)
     blended = ((sums[:, 0] + (sums[:, 1] / 2048).floor() + 1024) / 2048).floor()
-    return blended.view(-1, rows.shape[1], 3).transpose(0, dim)
+    return blended.view(-1, rows.shape[1], int(rows.shape[2])).transpose(0, dim)
 
 
 class Exported(nn.Module):
-    """Takes (H, W, 3) uint8 RGB and, if the model has one, a score threshold."""
+    """Takes an image as :func:`graph_input` gives it and, if the model has one, a threshold."""
 
     output_names: list[str]
     score_threshold: Tensor
 
     def __init__(self, model: Any, cfg: CfgNode, *, mask_grids: bool = False) -> None:
         super().__init__()
-        self.model, self.mask_grids, self.bgr = model, mask_grids, cfg.INPUT.FORMAT == "BGR"
+        self.model, self.mask_grids = model, mask_grids
+        self.bgr = cfg.INPUT.FORMAT == "BGR" and len(cfg.MODEL.PIXEL_MEAN) == 3
         self.short, self.long = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
         key = family_of(cfg).threshold_key
         self.register_buffer("score_threshold", torch.tensor(attrgetter(key)(cfg) if key else 0.0))

@@ -15,6 +15,7 @@ from ..data.synthetic import generate_shapes
 from ..engine.detections import model_input, run_model
 from ..modeling.families import family_of
 from .files import Runner
+from .graph import graph_input
 
 __all__ = ["verify"]
 
@@ -33,22 +34,25 @@ def verify(run: Runner, model: Any, cfg: CfgNode, images: Sequence[np.ndarray] =
         generated = [
             read_image(generate_shapes(Path(folder), 1, size=size) / "0001.jpg") for size in _SIZES
         ]
-    semantic = family_of(cfg).semantic
+    semantic, count = family_of(cfg).semantic, len(cfg.MODEL.PIXEL_MEAN)
+    bands = np.arange(max(cfg.INPUT.CHANNELS, default=count - 1) + 1) % 3
+    generated = [image.take(bands, 2) for image in generated]
+    blank = np.zeros((64, 90, count), np.uint8)
     for bgr in [*generated, *images]:
-        agreeing, count = (_pixels if semantic else _objects)(run, model, cfg, bgr)
-        if agreeing < (_LEAST_PIXELS if semantic else _LEAST_SHARE) * count:
+        agreeing, total = (_pixels if semantic else _objects)(run, model, cfg, bgr)
+        if agreeing < (_LEAST_PIXELS if semantic else _LEAST_SHARE) * total:
             raise ValueError(
                 f"The export differs from PyTorch on an image of {bgr.shape[1]}×{bgr.shape[0]}: "
-                f"only {agreeing} of {count} {'pixels' if semantic else 'detections'} agree. "
+                f"only {agreeing} of {total} {'pixels' if semantic else 'detections'} agree. "
                 "Nothing was written"
             )
-    if not semantic and any(len(output) for output in run(np.zeros((64, 90, 3), np.uint8), 1.0)):
+    if not semantic and any(len(output) for output in run(blank, 1.0)):
         raise ValueError("The export finds objects where PyTorch finds none. Nothing was written")
 
 
 def _pixels(run: Runner, model: Any, cfg: CfgNode, bgr: np.ndarray) -> tuple[int, int]:
     expected = run_model(model, cfg, [model_input(cfg, bgr)])[0]["sem_seg"].argmax(0).numpy()
-    labels = run(bgr[..., ::-1].copy(), 0.0)[0]
+    labels = run(graph_input(cfg, bgr), 0.0)[0]
     return int((labels == expected).sum()) if labels.shape == expected.shape else 0, expected.size
 
 
@@ -59,7 +63,7 @@ def _objects(run: Runner, model: Any, cfg: CfgNode, bgr: np.ndarray) -> tuple[in
         expected = run_model(model, cfg, [model_input(cfg, bgr)])[0]["instances"]
         if len(expected) >= 1 / (1 - _LEAST_SHARE):
             break
-    boxes, scores, classes, *masks = map(torch.tensor, run(bgr[..., ::-1].copy(), threshold))
+    boxes, scores, classes, *masks = map(torch.tensor, run(graph_input(cfg, bgr), threshold))
     # A box that is derived from a mask moves by whole pixels.
     slack = 2e-3 * max(bgr.shape) + expected.has("pred_masks")
     twins = (expected.pred_boxes.tensor[:, None] - boxes).abs().amax(2) <= slack

@@ -49,6 +49,19 @@ class RectangleMasks(BitMasks):
             rles = [to_rle(polygons, *size) for polygons in masks.polygons]
         return cls(*rectangles(rles, size[0]), len(rles), size)
 
+    @classmethod
+    def joined(
+        cls, parts: list["RectangleMasks"], shifts: Tensor, size: tuple[int, int]
+    ) -> "RectangleMasks":
+        """The masks of several images on one canvas. ``shifts`` has each image's x and y there."""
+        lengths = torch.cat([part.spans[:, 1] for part in parts])
+        moved = []
+        for part, shift in zip(parts, shifts, strict=True):
+            padded = part._padded(0, part.longest)
+            moved.append(padded[padded[..., 2] > 0] + shift.repeat(2))
+        owner = torch.repeat_interleave(lengths)
+        return cls(torch.cat(moved).numpy(), owner.numpy(), len(lengths), size)
+
     def __len__(self) -> int:
         return len(self.spans)
 

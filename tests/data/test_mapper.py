@@ -9,7 +9,7 @@ from helpers import edit_coco, tiny_config
 
 from panet_d2 import read_dataset
 from panet_d2.data.loader import training_loader
-from panet_d2.data.mapper import RecordMapper, flipped_keypoint_order
+from panet_d2.data.mapper import RecordMapper
 
 
 @pytest.mark.parametrize("size", [(61, 61), (96, 96), (203, 203)])
@@ -55,11 +55,3 @@ def test_a_batch_depends_on_its_number_alone(shapes):
         torch.equal(a["image"], b["image"]) for a, b in zip(unbroken[5], resumed, strict=True)
     )
     assert sorted(item["image_id"] for item in unbroken[0] + unbroken[1]) == [1, 2, 3, 4]
-
-
-def test_keypoints_swap_sides_in_a_mirror():
-    assert flipped_keypoint_order({"keypoint_names": ["nose", "left_eye", "right_eye"]}) == [
-        0,
-        2,
-        1,
-    ]
