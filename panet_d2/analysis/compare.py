@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from ..engine.build import load_model
 from ..engine.detections import Detection
 from ..engine.evaluation import detect_all
 from ..engine.fit import room_for_objects
+from ..engine.matching import counted_detections
 from ..engine.onnx_model import is_onnx
+from ..engine.results import read_results
 from ..engine.run_folder import RunFolder
-from ..engine.scoring import main_metric, read_results, tasks_of
+from ..engine.scoring import headline, main_metric, score, tasks_of
 from ..modeling.families import Family, family_of
 from ..progress import progress_bar
 from ..weights.checkpoint import read_checkpoint
@@ -25,9 +28,9 @@ from .bench import describe_machine
 from .errors import image_errors
 from .inspection import level_shares, measure_costs
 from .intervals import difference
-from .resampling import bootstrap_weights, resampled_scores
+from .resampling import Resampled, bootstrap_weights, resampled_scores
 
-__all__ = ["Entry", "Run", "common_task", "compare", "load_run"]
+__all__ = ["Entry", "Run", "common_task", "compare", "load_entries", "load_run"]
 
 _EXAMPLES = 3
 # Settings that move AP or its meaning, and are no part of what PANet changes.
@@ -62,6 +65,20 @@ class Entry:
 
     name: str
     runs: list[Run]
+
+
+def load_entries(
+    sources: dict[str, list[Path]],
+    dataset: Dataset,
+    overrides: dict[str, Any],
+    cfg: CfgNode | None = None,
+) -> list[Entry]:
+    """An entry for each name, from its checkpoints, ONNX files or results files."""
+    entries = {name: Entry(name, []) for name in sources}
+    listed = [(name, path) for name, paths in sources.items() for path in paths]
+    for name, path in progress_bar(listed, "loading", unit="run", delay=0):
+        entries[name].runs.append(load_run(path, dataset, overrides, cfg))
+    return list(entries.values())
 
 
 def load_run(
@@ -114,12 +131,9 @@ def compare(entries: list[Entry], dataset: Dataset, *, resamples: int = 1000) ->
     tasks = ["segm", "bbox", "boundary"] if masks else tasks
     weights = bootstrap_weights(len(dataset.records), resamples)
     cap = max((run.cfg.TEST.DETECTIONS_PER_IMAGE for run in runs if run.cfg), default=0)
-    scored = {
-        id(run): {
-            task: resampled_scores(dataset, run.detections, task, weights, cap) for task in tasks
-        }
-        for run in progress_bar(runs, "resampling", unit="run")
-    }
+    scored: dict[int, dict[str, Resampled]] = {id(run): {} for run in runs}
+    for run, task in progress_bar(list(product(runs, tasks)), "resampling", unit="score", delay=0):
+        scored[id(run)][task] = resampled_scores(dataset, run.detections, task, weights, cap)
     sources = {e.name: (e.runs[0].source, e.runs[0].cfg) for e in entries if e.runs[0].cfg}
     costs = measure_costs(sources, dataset.records) if sources else {}
 
@@ -130,16 +144,8 @@ def compare(entries: list[Entry], dataset: Dataset, *, resamples: int = 1000) ->
     keys = {
         t: [k for k, v in scored[id(runs[0])][t].scores.items() if np.isfinite(v[0])] for t in tasks
     }
-    for entry in entries:
-        errors = [
-            [
-                image_errors(
-                    dataset, record, [d for d in found if d["score"] >= run.confident], masks
-                )
-                for record, found in zip(dataset.records, run.detections, strict=True)
-            ]
-            for run in entry.runs
-        ]
+    for entry in progress_bar(entries, "errors and intervals", unit="model"):
+        errors = [_errors(run, dataset, masks) for run in entry.runs]
         quality.append(np.array([value for _, value in errors[0]]))
         counts = [own for run in errors for own, _ in run]
         seconds = [run.training_seconds for run in entry.runs if run.training_seconds]
@@ -181,10 +187,35 @@ def compare(entries: list[Entry], dataset: Dataset, *, resamples: int = 1000) ->
         "seeds": len(entries[0].runs),
         "resamples": resamples,
         "machine": describe_machine(device),
-        "caveats": _caveats(entries),
+        "caveats": _caveats(entries) + _official_scores(entries, dataset, masks),
         "models": models,
         "examples": _examples(quality[1] - quality[0], dataset),
     }
+
+
+def _errors(run: Run, dataset: Dataset, masks: bool) -> list[tuple[dict[str, float], float]]:
+    confident = [[d for d in found if d["score"] >= run.confident] for found in run.detections]
+    if dataset.benchmark == "lvis":  # A class that an image was not checked for is no mistake.
+        confident = counted_detections(dataset, confident, "bbox")
+    return [
+        image_errors(dataset, record, found, masks)
+        for record, found in zip(dataset.records, confident, strict=True)
+    ]
+
+
+def _official_scores(entries: list[Entry], dataset: Dataset, masks: bool) -> list[str]:
+    """A note with the benchmark's own figure, where that is not the one that is resampled."""
+    if dataset.benchmark == "cityscapes" and (masks or dataset.semantic):
+        task, rules = "sem_seg" if dataset.semantic else "segm", "Cityscapes' rules"
+    elif dataset.benchmark == "panoptic" and masks:
+        task, rules = "panoptic_seg", "panoptic quality"
+    else:
+        return []
+    figures = []
+    for entry in progress_bar(entries, "official scores", unit="model"):
+        each = [headline(score(dataset, run.detections, [task]))[1] for run in entry.runs]
+        figures.append(f"{entry.name} {np.mean(each):.1f}")
+    return [f"The tables follow COCO's rules. By {rules}, the scores are: {', '.join(figures)}."]
 
 
 def _learning(run: Run, task: str) -> dict[str, list]:

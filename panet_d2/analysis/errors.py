@@ -10,6 +10,7 @@ import pycocotools.mask as mask_util
 
 from ..data.dataset import Dataset, Record
 from ..engine.detections import Detection
+from ..engine.matching import scored_box
 from ..engine.pixel_scoring import label_maps
 from ..layers.rle import to_rle
 
@@ -55,33 +56,34 @@ def _object_errors(
     classes = np.array([a["category_id"] for a in truths], int)
     overlaps = np.zeros((len(found), len(truths)))
     if overlaps.size:
-        shapes: list = [
-            [x0, y0, x1 - x0, y1 - y0] for x0, y0, x1, y1 in (a["bbox"] for a in truths)
-        ]
+        shapes: list = [scored_box(annotation) for annotation in truths]
         if masks and all("segmentation" in a for a in truths):
             shapes = [to_rle(a["segmentation"], record["height"], record["width"]) for a in truths]
         own = [d["segmentation"] if isinstance(shapes[0], dict) else d["bbox"] for d in found]
         overlaps = mask_util.iou(own, shapes, crowd.tolist())  # type: ignore[call-overload]
     counts: Counter = Counter()
     free, explained, total = ~crowd, crowd.copy(), 0.0
-    for detection, overlap in zip(found, overlaps, strict=True):
-        same = classes == detection["class_index"]
-        rules = (
-            ("correct", same & free, _MATCH),
-            ("in a crowd", crowd, _MATCH),
-            ("duplicate", same & ~crowd, _MATCH),
-            ("class", ~crowd, _MATCH),
-            ("localisation", same & ~crowd, _TOUCH),
-        )
-        kind = "background"
-        for name, allowed, least in rules:
-            if (overlap * allowed >= least).any():
-                kind, best = name, (overlap * allowed).argmax()
-                explained[best] = True
-                if kind == "correct":
-                    free[best], total = False, total + overlap[best]
-                break
-        counts[kind] += 1
+    same = np.array([d["class_index"] for d in found], int)[:, None] == classes
+    close, touching = overlaps >= _MATCH, overlaps >= _TOUCH
+    undecided = np.ones(len(found), bool)
+    # Only a match depends on the detections before it.
+    for row in np.flatnonzero((close & same & ~crowd).any(1)):
+        if (allowed := close[row] & same[row] & free).any():
+            best = (overlaps[row] * allowed).argmax()
+            undecided[row], free[best], explained[best] = False, False, True
+            total += overlaps[row, best]
+    counts["correct"] = int((~undecided).sum())
+    rules = {
+        "in a crowd": close & crowd,
+        "duplicate": close & same & ~crowd,
+        "class": close & ~crowd,
+        "localisation": touching & same & ~crowd,
+    }
+    for kind, allowed in rules.items():
+        if (rows := undecided & allowed.any(1)).any():
+            explained[(overlaps * allowed)[rows].argmax(1)] = True
+            counts[kind], undecided = int(rows.sum()), undecided & ~rows
+    counts["background"] = int(undecided.sum())
     del counts["in a crowd"]
     false = counts.total() - counts["correct"]
     weight = counts["correct"] + (false + free.sum()) / 2

@@ -1,6 +1,6 @@
 """COCO's AP, or mIoU, on resampled validation sets, from detections that are matched only once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,13 +9,15 @@ import torch.nn.functional as F
 
 from ..data.dataset import Dataset
 from ..engine.detections import Detection
+from ..engine.matching import Matches, match_detections
 from ..engine.pixel_scoring import pixel_counts, pixel_scores
-from ..engine.scoring import match_detections
 
 __all__ = ["Resampled", "bootstrap_weights", "resampled_scores"]
 
-_RECALLS = torch.from_numpy(np.linspace(0, 1, 101))
-_SIZES = ("s", "m", "l")
+_RECALLS = np.linspace(0, 1, 101)
+_SIZES = ("", "s", "m", "l")  # The first is every size.
+_IOUS = 10
+_CURVES = {"0.5": 0, "0.75": 5}  # The place of each among the IoUs.
 
 
 @dataclass
@@ -41,70 +43,119 @@ def resampled_scores(
     if task == "sem_seg":
         totals = np.tensordot(weights.T, pixel_counts(dataset, detections), 1)
         return Resampled(pixel_scores(totals, dataset.classes), {})
-    matches = match_detections(dataset, detections, task, cap=cap, keep_matches=True)
-    images, classes, table = len(dataset.records), len(dataset.classes), torch.from_numpy(weights)
-    ap = np.full(
-        (1 + len(_SIZES), classes, 10, weights.shape[1]), np.nan
-    )  # size, class, IoU, resample
-    curves = np.full((classes, 10, len(_RECALLS)), np.nan)
-    for index in range(classes):
-        present = {*matches.cocoGt.cat_img_map[index], *matches.cocoDt.cat_img_map[index]}
-        for size in range(len(ap) if present else 0):
-            first = (index * len(ap) + size) * images
-            states = {
-                image: matches._evalImgs_cpp[first + image].__getstate__()
-                for image in sorted(present)
-            }
-            image_of, hit, ignored, objects = _ranked(states)
-            total = torch.from_numpy(objects).float() @ table[list(states)]
-            for threshold in range(10 if objects.any() else 0):
-                counted = ~ignored[threshold]
-                curve = _precision(image_of[counted], hit[threshold][counted], total, table)
-                ap[size, index, threshold] = torch.where(total > 0, curve.mean(1), torch.nan)
-                if size == 0:
-                    curves[index, threshold] = curve[0]
-    scores = {"AP": ap[0].mean(1), "AP50": ap[0, :, 0], "AP75": ap[0, :, 5]}
-    scores |= {f"AP{name}": ap[size].mean(1) for size, name in enumerate(_SIZES, start=1)}
-    scores |= {f"AP-{name}": ap[0, [index]].mean(1) for index, name in enumerate(dataset.classes)}
+    names = ["AP", "AP50", "AP75", *(f"AP{size}" for size in _SIZES[1:])]
+    frequency = dataset.metadata["class_frequency"] if dataset.benchmark == "lvis" else None
+    names += ["APr", "APc", "APf"] if frequency else []
+    names += [f"AP-{name}" for name in dataset.classes]
+    # Under each key, a row of resamples for each class that has such objects.
+    rows: dict[str, list[np.ndarray]] = {name: [] for name in names}
+    curves: dict[str, list[np.ndarray]] = {name: [] for name in _CURVES}
+    for matches in match_detections(dataset, detections, task, cap=cap, keep_matches=True):
+        for index, size, ranking in _rankings(matches):
+            ap = ranking.average_precisions(weights)
+            rows[f"AP{size}"].append(mean := ap.mean(0))
+            if size:
+                continue
+            rows["AP50"].append(ap[0].copy())
+            rows["AP75"].append(ap[5].copy())
+            rows[f"AP-{dataset.classes[index]}"].append(mean)
+            if frequency:
+                rows[f"AP{frequency[index]}"].append(mean)
+            for name, at in _CURVES.items():
+                curves[name].append(ranking.curve(at))
+    absent = np.full(weights.shape[1], np.nan)
     return Resampled(
-        {key: 100 * _mean_of_present(values) for key, values in scores.items()},
-        {name: _mean_of_present(curves[:, at]).tolist() for name, at in (("0.5", 0), ("0.75", 5))},
+        {name: 100 * _mean_of_present(own) if own else absent for name, own in rows.items()},
+        {
+            name: _mean_of_present(own or [_RECALLS * np.nan]).tolist()
+            for name, own in curves.items()
+        },
     )
 
 
-def _mean_of_present(values: np.ndarray) -> np.ndarray:
-    return np.ma.masked_invalid(values).mean(0).filled(np.nan)
+def _mean_of_present(rows: list[np.ndarray]) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.nansum(rows, 0) / np.isfinite(rows).sum(0)
 
 
-def _ranked(states: dict[int, tuple]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """One class's detections by falling score: their images, and at each IoU, whether each is a
-    match and whether it is ignored. Then each image's number of objects that count."""
-    matched, _, scores, ignored_objects, ignored = zip(
-        *(state[:5] for state in states.values()), strict=True
-    )
-    order = np.argsort(-np.concatenate(scores), kind="stable")
-    image_of = np.repeat(list(states), [len(own) for own in scores])[order]
-    hit, skipped = (
-        np.hstack([np.reshape(own, (10, len(own) // 10)) for own in flags])[:, order] > 0
-        for flags in (matched, ignored)
-    )
-    return image_of, hit, skipped, np.array([len(own) - sum(own) for own in ignored_objects])
+@dataclass
+class _Ranking:
+    """The D detections of one class by falling score, judged against its objects of one size."""
+
+    image_of: np.ndarray  # (D,)
+    hit: np.ndarray  # (IoUs, D)
+    counted: np.ndarray  # (IoUs, D); the others are ignored
+    image_of_object: np.ndarray
+
+    def average_precisions(self, weights: np.ndarray) -> np.ndarray:
+        """(IoUs, resamples); NaN for a resample that has none of the objects."""
+        total = weights[self.image_of_object].sum(0, dtype=float)
+        ap = np.zeros((_IOUS, len(total)))
+        # Where objects are few, neighbouring IoUs often have the same outcome.
+        same = (self.hit[1:] == self.hit[:-1]) & (self.counted[1:] == self.counted[:-1])
+        repeated = [False, *same.all(1)]
+        for at in np.flatnonzero((self.hit & self.counted).any(1)).tolist():
+            if repeated[at]:
+                ap[at] = ap[at - 1]
+                continue
+            precision, found = self._at_matches(at, weights)
+            # Each match stands for the recall points that it is the first to reach.
+            points = _points_reached(found / np.maximum(total, 1))
+            reached = np.einsum("mr,mr->r", precision, points)
+            reached -= np.einsum("mr,mr->r", precision[1:], points[:-1])
+            ap[at] = reached / len(_RECALLS)
+        ap[:, total == 0] = np.nan
+        return ap
+
+    def curve(self, at: int) -> np.ndarray:
+        """The precision at each recall point, on the set itself."""
+        hit = self.hit[at][self.counted[at]]
+        found = np.arange(1, hit.sum() + 1)
+        precision = np.append(found / (np.flatnonzero(hit) + 1), 0)
+        best = np.maximum.accumulate(precision[::-1])[::-1]
+        return best[np.searchsorted(found / len(self.image_of_object), _RECALLS)]
+
+    def _at_matches(self, at: int, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each (matches, resamples): the interpolated precision, and the objects found so far."""
+        image_of = self.image_of[self.counted[at]]
+        ends = np.flatnonzero(self.hit[at][self.counted[at]]) + 1
+        # Each bag is the detections from after one match up to the next.
+        bags = image_of[: ends[-1]], weights, np.concatenate([[0], ends[:-1]])
+        seen = F.embedding_bag(*map(torch.from_numpy, bags), mode="sum").numpy()
+        found = weights[image_of[ends - 1]]
+        # Row by row, since numpy accumulates along a first axis several times more slowly.
+        for row in range(1, len(ends)):
+            seen[row] += seen[row - 1]
+            found[row] += found[row - 1]
+        found = found.astype(float)
+        precision = found / np.maximum(seen, 1)
+        for row in range(len(ends) - 1, 0, -1):
+            np.maximum(precision[row - 1], precision[row], out=precision[row - 1])
+        return precision, found
 
 
-def _precision(
-    image_of: np.ndarray, hit: np.ndarray, total: torch.Tensor, weights: torch.Tensor
-) -> torch.Tensor:
-    """(resamples, 101): interpolated precision. Only matches can raise it."""
-    ends = np.flatnonzero(hit) + 1
-    if not len(ends):
-        return torch.zeros(len(total), len(_RECALLS), dtype=torch.float64)
-    ranked = torch.from_numpy(image_of[: ends[-1]])
-    starts = torch.from_numpy(np.concatenate([[0], ends[:-1]]))
-    # Each bag is the detections from after one match up to the next.
-    seen = F.embedding_bag(ranked, weights, starts, mode="sum").numpy().cumsum(0, dtype=float)
-    found = weights.numpy()[image_of[ends - 1]].cumsum(0, dtype=float)
-    precision = np.vstack([found / np.maximum(seen, 1), np.zeros(len(total))])
-    np.maximum.accumulate(precision[::-1], axis=0, out=precision[::-1])
-    recall = torch.from_numpy(found).T.contiguous() / total.double().clamp(min=1)[:, None]
-    reached = torch.searchsorted(recall, _RECALLS.expand(len(total), -1).contiguous())
-    return torch.from_numpy(precision).T.gather(1, reached)
+def _points_reached(recall: np.ndarray) -> np.ndarray:
+    """How many of the recall points are at most this. They are not exact hundredths."""
+    points = np.rint(recall * 100)
+    points += points * _RECALLS[1] <= recall
+    return points
+
+
+def _rankings(matches: Matches) -> Iterator[tuple[int, str, _Ranking]]:
+    """For each class and each size of which it has objects."""
+    evaluated, slots = matches._evalImgs_cpp, len(matches.params.imgIds)
+    for place, (index, images) in enumerate(matches.images.items()):
+        for number, size in enumerate(_SIZES):
+            first = (place * len(_SIZES) + number) * slots
+            states = (own.__getstate__()[:5] for own in evaluated[first : first + len(images)])
+            matched, _, scores, ignored_objects, ignored = zip(*states, strict=True)
+            objects = [len(own) - sum(own) for own in ignored_objects]
+            if not any(objects):
+                continue
+            order = np.argsort(-np.concatenate(scores), kind="stable")
+            image_of = np.repeat(images, [len(own) for own in scores])[order]
+            hit, skipped = (
+                np.hstack([np.fromiter(own, bool).reshape(_IOUS, -1) for own in flags])[:, order]
+                for flags in (matched, ignored)
+            )
+            yield index, size, _Ranking(image_of, hit, ~skipped, np.repeat(images, objects))

@@ -10,6 +10,7 @@ from detectron2.evaluation.pascal_voc_evaluation import voc_ap
 
 from ..data.dataset import Dataset
 from .detections import Detection
+from .matching import scored_box
 
 __all__ = ["voc_scores"]
 
@@ -23,7 +24,7 @@ def voc_scores(dataset: Dataset, detections: Sequence[Sequence[Detection]]) -> d
         exempt = [bool(a["iscrowd"] or a.get("difficult")) for a in truths]
         for annotation, skipped in zip(truths, exempt, strict=True):
             totals[annotation["category_id"]] += not skipped
-        boxes = [[x0, y0, x1 - x0, y1 - y0] for x0, y0, x1, y1 in (a["bbox"] for a in truths)]
+        boxes = [scored_box(annotation) for annotation in truths]
         classes, taken = np.array([a["category_id"] for a in truths]), set()
         for detection in sorted(found, key=lambda d: -d["score"]):
             index, best = detection["class_index"], None

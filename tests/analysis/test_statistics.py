@@ -1,10 +1,10 @@
 import contextlib
 import io
 
+import faster_coco_eval as faster
 import numpy as np
 import pycocotools.mask as mask_util
 import pytest
-from faster_coco_eval import COCOeval_faster
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -30,8 +30,12 @@ def jittered(record, random):
     return detections
 
 
-def pycocotools_stats(records, detections):
-    truth, results = COCO(), []
+def pycocotools_stats(records, detections, task="segm"):
+    """For boundaries, which pycocotools lacks, faster-coco-eval's own."""
+    index, evaluation = (
+        (COCO, COCOeval) if task == "segm" else (faster.COCO, faster.COCOeval_faster)
+    )
+    truth, results = index(), []
     truth.dataset = {
         "info": {},
         "images": [],
@@ -58,9 +62,9 @@ def pycocotools_stats(records, detections):
         ]
     with contextlib.redirect_stdout(io.StringIO()):
         truth.createIndex()
-        matches = COCOeval(truth, truth.loadRes(results), "segm")
+        matches = evaluation(truth, truth.loadRes(results), task)
         matches.evaluate(), matches.accumulate(), matches.summarize()
-    return np.where(matches.stats[:6] < 0, np.nan, 100 * matches.stats[:6])
+    return [100 * value if value >= 0 else np.nan for value in matches.stats[:6]]
 
 
 def test_each_resample_equals_pycocotools_on_those_images(tmp_path):
@@ -83,20 +87,22 @@ def test_each_resample_equals_pycocotools_on_those_images(tmp_path):
     )
 
 
-def test_boundary_scores_equal_the_librarys(tmp_path, monkeypatch):
+def test_boundary_scores_equal_the_librarys(tmp_path):
     random = np.random.default_rng(0)
     dataset = read_dataset(generate_shapes(tmp_path, 25))
     dataset.records[0]["annotations"][0]["iscrowd"] = 1
-    detections = [jittered(record, random) for record in dataset.records]
+    for record in dataset.records[::2]:  # Objects that overlap give a detection several choices.
+        twins = [d for d in jittered(record, random) if d["score"] > 0.5]
+        record["annotations"] += [
+            {"category_id": d["class_index"], "iscrowd": 0, "bbox": [0, 0, 1, 1]}
+            | {"segmentation": d["segmentation"]}
+            for d in twins
+        ]
+    detections = [jittered(r, random) + jittered(r, random) for r in dataset.records]
     ours = scoring.score(dataset, detections, ["boundary", "segm"])
-
-    def librarys(truths, found, _, **options):
-        return COCOeval_faster(truths, found, "boundary", **options)
-
-    monkeypatch.setattr(scoring, "BoundaryMatching", librarys)
-    theirs = scoring.score(dataset, detections, ["boundary"])["boundary"]
-    assert ours["boundary"] == pytest.approx(theirs, nan_ok=True)
-    assert 1 < theirs["AP"] < ours["segm"]["AP"]
+    theirs = pycocotools_stats(dataset.records, detections, "boundary")
+    np.testing.assert_allclose(list(ours["boundary"].values())[:6], theirs, atol=1e-9)
+    assert 1 < theirs[0] < ours["segm"]["AP"]
 
 
 @pytest.mark.parametrize(
