@@ -16,17 +16,17 @@ from detectron2.config import CfgNode
 from ..compat import optional_import
 from ..config import apply_overrides, default_config, dump_config, flatten
 from ..data.dataset import Record
-from ..data.mapper import read_record_image
+from ..data.images import read_record_image
 from ..engine.onnx_model import OnnxModel
 from ..weights.checkpoint import FORMAT_VERSION, ModelCard
-from .graph import Exported
+from .graph import Exported, graph_input
 
 __all__ = ["Runner", "quantize", "write_onnx", "write_torchscript"]
 
 Runner = Callable[[np.ndarray, float], Sequence[np.ndarray]]  # RGB image and threshold to outputs
 _OPSET = 17  # Before 16, ROIAlign is off by half a pixel.
 _OUTPUTS = re.compile(r"cls_score|(row|column)_outputs|kernel_output")  # These stay in float32.
-_EXAMPLE = (203, 317, 3)
+_EXAMPLE_SIZE = (203, 317)
 _CALIBRATION_IMAGES = 32
 
 
@@ -47,9 +47,13 @@ def _metadata(card: ModelCard) -> dict[str, Any]:
     short, long = card.cfg.INPUT.MIN_SIZE_TEST, card.cfg.INPUT.MAX_SIZE_TEST
     rule = "The model scales the image itself, bilinearly, to short_side, or less if its long side "
     rule += "would pass max_long_side. Results are in the original pixels."
+    count, picked = len(card.cfg.MODEL.PIXEL_MEAN), list(card.cfg.INPUT.CHANNELS)
+    channels = "RGB" if count == 3 else "in the order of the image's file"
+    if picked:
+        channels = f"the image's channels {picked * (count // len(picked))}, counting from 0"
     return {
         "format_version": FORMAT_VERSION,
-        "input": "uint8 (height, width, 3), RGB, of any size",
+        "input": f"uint8 (height, width, {count}), {channels}, of any size",
         "resize": {"short_side": short, "max_long_side": long, "rule": rule},
         "classes": card.classes,
         "category_ids": card.category_ids,
@@ -58,13 +62,14 @@ def _metadata(card: ModelCard) -> dict[str, Any]:
     }
 
 
-def _example() -> torch.Tensor:
-    return torch.from_numpy(np.random.default_rng(0).integers(0, 256, _EXAMPLE, np.uint8))
+def _example(card: ModelCard) -> torch.Tensor:
+    shape = (*_EXAMPLE_SIZE, len(card.cfg.MODEL.PIXEL_MEAN))
+    return torch.from_numpy(np.random.default_rng(0).integers(0, 256, shape, np.uint8))
 
 
 @torch.no_grad()
 def write_torchscript(graph: Exported, card: ModelCard, path: Path) -> Runner:
-    traced = torch.jit.trace(graph.requires_grad_(False), (_example(),), check_trace=False)
+    traced = torch.jit.trace(graph.requires_grad_(False), (_example(card),), check_trace=False)
     saved = io.BytesIO()
     torch.jit.save(traced, saved, {"metadata.json": json.dumps(_metadata(card))})
     with zipfile.ZipFile(saved) as whole, zipfile.ZipFile(path, "w") as shared:
@@ -92,7 +97,7 @@ def write_onnx(graph: Exported, card: ModelCard, path: Path) -> Runner:
     }
     torch.onnx.export(
         graph,
-        (_example(), graph.score_threshold.clone())[: 1 + thresholded],
+        (_example(card), graph.score_threshold.clone())[: 1 + thresholded],
         str(path),
         input_names=["image", "threshold"][: 1 + thresholded],
         output_names=graph.output_names,
@@ -116,11 +121,11 @@ def quantize(path: Path, records: Sequence[Record]) -> None:
     onnx, quantization = (
         optional_import(name, "onnx") for name in ("onnx", "onnxruntime.quantization")
     )
-    model = onnx.load(path)
+    model, cfg = onnx.load(path), OnnxModel(path).source_cfg
 
     def feeds() -> Iterator[dict[str, np.ndarray]]:
         for record in records[:: -(-len(records) // _CALIBRATION_IMAGES)]:
-            yield {"image": np.ascontiguousarray(read_record_image(record)[..., ::-1])}
+            yield {"image": np.ascontiguousarray(graph_input(cfg, read_record_image(record)))}
 
     class Images(quantization.CalibrationDataReader):  # type: ignore[name-defined]
         remaining = feeds()
@@ -129,10 +134,14 @@ def quantize(path: Path, records: Sequence[Record]) -> None:
             return next(self.remaining, None)
 
     widths = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    # A transformer's sums have outliers that 8 bits cannot hold, so its blocks stay as they are.
+    convolutional = not any(
+        "/bottom_up/" in n.name and n.op_type == "Softmax" for n in model.graph.node
+    )
     nodes = [
         node.name
         for node in model.graph.node
-        if "/bottom_up/" in node.name
+        if (convolutional and "/bottom_up/" in node.name)
         or (
             node.op_type == "Conv"
             and widths.get(node.input[1], [0])[-1] == 3

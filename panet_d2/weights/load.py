@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..layers.level_fusion import LevelFusion
 from .checkpoint import Checkpoint
+from .input_layer import with_input_channels
 from .settings import class_names
 from .timm import resnet_key
 
@@ -135,6 +136,7 @@ def load_for_training(
         k for k in match.unused if k.startswith("roi_heads.") and k.split(".")[1] not in branches
     ]
     backbone = "backbone.bottom_up." if hasattr(model.backbone, "bottom_up") else "backbone."
+    _fit_first_layer(match, backbone)
     match.refuse(
         [k for k in match.missing if k.startswith(backbone) and not _NEW_IN_BACKBONE.search(k)],
         [key for key in match.unused if key not in dropped],
@@ -151,6 +153,17 @@ def load_for_training(
         logger.info("Not used from %s: %s", checkpoint.path, _listed(dropped))
     if (fresh or match.missing) and any(not key.startswith(backbone) for key in match.found):
         logger.info("These layers start fresh: %s", _listed(fresh + match.missing))
+
+
+def _fit_first_layer(match: _Match, backbone: str) -> None:
+    """Make the layer that reads the image take as many channels as the model's images have."""
+    for key in match.resized():
+        source, shape = match.found[key], match.own[key].shape
+        if key.startswith(backbone) and len(shape) == 4:
+            count = match.model.get_buffer("pixel_mean").numel()
+            if shape == (len(source), count, *source.shape[2:]):
+                match.found[key] = with_input_channels(source, count)
+                logger.info("%s goes from %d channels to %d", key, source.shape[1], count)
 
 
 def _keep_rows(match: _Match, known: list[str], classes: list[str]) -> None:

@@ -3,6 +3,7 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
+import tifffile
 import torch
 from helpers import ROOT, tiny_config
 
@@ -48,3 +49,16 @@ def test_onnx_holds_no_paths_and_its_int8_weights_cannot_saturate(parts, shapes,
     assert PRIVATE["OUTPUT_DIR"] == parts[1].cfg.OUTPUT_DIR
     arrays = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
     assert max(np.abs(a.astype(int)).max() for a in arrays if a.dtype == np.int8) in (63, 64)
+
+
+def test_a_model_of_five_channels_exports_and_quantizes(tmp_path):
+    five = {"MODEL.PIXEL_MEAN": [100.0] * 5, "MODEL.PIXEL_STD": [50.0] * 5, "MODEL.DEVICE": "cpu"}
+    cfg, path = tiny_config(five | {"SPEED.ACCELERATE": False}), tmp_path / "model.onnx"
+    pixels = np.random.default_rng(0).integers(0, 256, (40, 50, 5), np.uint8)
+    tifffile.imwrite(tmp_path / "a.tif", pixels, photometric="minisblack", planarconfig="contig")
+    graph = as_graph(build_model(cfg).eval(), cfg)
+    write_onnx(graph, ModelCard(cfg, list("abc"), [1, 2, 3]), path)
+    quantize(path, [{"file_name": str(tmp_path / "a.tif"), "height": 40, "width": 50}])
+    exported = OnnxModel(path)
+    assert len(exported.run(pixels, 0.0)[0]) > 0
+    assert "(height, width, 5)" in exported.session.get_modelmeta().custom_metadata_map["input"]

@@ -19,8 +19,8 @@ from panet_d2.weights.load import load_for_training
 from panet_d2.weights.mask_rcnn import convert_torchvision
 
 
-def narrow_model(name="COCO/panet_R_50_2x", width=8):
-    settings = {"MODEL.RESNETS.WIDTH_PER_GROUP": width, "MODEL.DEVICE": "cpu"}
+def narrow_model(name="COCO/panet_R_50_2x", width=8, settings=()):
+    settings = {"MODEL.RESNETS.WIDTH_PER_GROUP": width, "MODEL.DEVICE": "cpu", **dict(settings)}
     return build_model(load_config(name, NARROW | NARROW_RESNET | settings))
 
 
@@ -117,3 +117,12 @@ def test_a_local_resnetblur_loads_into_its_own_architecture_alone(saved_by, tmp_
     model.backbone.bottom_up.model = own = narrow_resnet("resnetblur50", features_only=True)
     load_for_training(model, checkpoint)
     assert torch.equal(own.layer2[0].conv2.weight, state["layer2.0.conv2.weight"])
+
+
+def test_a_first_layer_of_three_channels_starts_a_model_of_five(tmp_path):
+    resnet = narrow_resnet("resnet50")
+    five = {"MODEL.PIXEL_MEAN": [0.0] * 5, "MODEL.PIXEL_STD": [1.0] * 5}
+    model = narrow_model(settings=five)
+    load_for_training(model, read_checkpoint(write_caffe2(tmp_path / "R.pkl", "MSRA", resnet)))
+    first = model.backbone.bottom_up.stem.conv1.weight
+    torch.testing.assert_close(first.sum(1), resnet.conv1.weight.sum(1))
