@@ -10,10 +10,13 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 __all__ = ["main"]
 
 _DATA = "COCO JSON, or a folder of COCO, LabelMe, YOLO, VOC, Cityscapes or semantic labels"
+_SETS = f"{_DATA}; may be repeated"
+_MANY: dict[str, Any] = {"action": "append", "default": []}
 _MODEL = "a checkpoint or a run folder"
 _KEY = re.compile(r"[A-Z][A-Z_]+(\.[A-Z][A-Z0-9_]*)+|SEED|OUTPUT_DIR|CUDNN_BENCHMARK|VIS_PERIOD")
 _JOINED = re.compile(r"\w+(\.\w+)+=")
@@ -26,9 +29,19 @@ def _parser() -> argparse.ArgumentParser:
     def verb(name: str, summary: str, *shared: str) -> argparse.ArgumentParser:
         epilog = "Config settings may follow as KEY VALUE pairs." if "settings" in shared else None
         command = verbs.add_parser(name, help=summary, description=summary, epilog=epilog)
-        command.set_defaults(takes_settings="settings" in shared)
+        command.set_defaults(takes_settings="settings" in shared, val=[], val_masks=[])
         if "masks" in shared:
-            command.add_argument("--masks", default="", metavar="DIR", help="folder of label maps")
+            masks = "folder of label maps: one for every set, or one for each --data"
+            command.add_argument("--masks", **_MANY, metavar="DIR", help=masks)
+        if "val" in shared:
+            masks = "folder of label maps for --val, if it has its own"
+            command.add_argument("--val-masks", **_MANY, metavar="DIR", help=masks)
+        if "data" in shared:
+            command.add_argument(
+                "--skip-bad-images",
+                action="store_true",
+                help="name the missing and unreadable images, and go on without them",
+            )
         if "tile" in shared:
             command.add_argument(
                 "--tile", type=int, metavar="SIZE", help="work in tiles of this side"
@@ -46,14 +59,16 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     add = verb(
-        "check", "Report on a dataset; exit with 2 if it is unusable.", "masks", "json"
+        "check", "Report on a dataset; exit with 2 if it is unusable.", "data", "json"
     ).add_argument
     add("data", metavar="DATA", help=_DATA)
+    add("--masks", default="", metavar="DIR", help="folder of label maps")
     add("--sheet", metavar="FILE", help="draw labelled samples into this image")
 
-    add = verb("train", "Train a model.", "masks", "recipe", "settings").add_argument
-    add("--data", metavar="TRAIN", help=_DATA)
-    add("--val", help="validation data (default: the data's own split, or 15%% held out)")
+    labelled = "data", "masks"
+    add = verb("train", "Train a model.", *labelled, "val", "recipe", "settings").add_argument
+    add("--data", **_MANY, metavar="TRAIN", help=_SETS)
+    add("--val", **_MANY, help="validation data (default: the data's own split, or 15%% held out)")
     add("--config", help="a YAML file or a name like quick/panet (default: chosen for you)")
     models = ["panet", "solo", "decoupled_solo", "solov2", "stlnet", "rcnn"]
     add("--model", choices=models, help="without --config: what to fit to the data")
@@ -66,10 +81,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--dist-url", default="auto", metavar="URL", help="tcp://HOST:PORT of machine 0")
 
     add = verb(
-        "eval", "Score a model or a results file.", "tile", "masks", "json", "config", "settings"
+        "eval", "Score a model or a results file.", "tile", *labelled, "json", "config", "settings"
     ).add_argument
     add("model", nargs="?", metavar="MODEL", help=_MODEL)
-    add("--data", required=True, metavar="VAL", help=_DATA)
+    add("--data", **_MANY, metavar="VAL", help=f"{_SETS} (default: the run's validation images)")
+    add("--all-images", action="store_true", help="also score those that the model trained on")
     add("--tta", action="store_true", help="test-time augmentation: scales, flips and voting")
     add("--voc", action="store_true", help="also give Pascal VOC's mAP")
     add("--predictions", metavar="FILE", help="a COCO results file to score instead of a model")
@@ -91,22 +107,33 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     add = verb(
-        "export", "Write a model that runs without detectron2.", "masks", "config", "settings"
+        "export",
+        "Write a model that runs without detectron2.",
+        *labelled,
+        "val",
+        "config",
+        "settings",
     ).add_argument
     add("model", metavar="MODEL", help=_MODEL)
     add("--format", choices=["onnx", "torchscript"], help="default: by the name of --output")
     add("--output", required=True, metavar="FILE")
     add("--mask-grids", action="store_true", help="give small grids, not full-size masks")
     add("--int8", action="store_true", help="quantise, unless that costs over 0.5 AP")
-    add("--data", help="labelled images for the check, and for calibrating --int8")
-    add("--val", help="where to measure what --int8 costs (default: --data)")
+    add("--data", **_MANY, help="labelled images for the check, and for calibrating --int8")
+    add("--val", **_MANY, help="where to measure what --int8 costs (default: --data)")
 
     add = verb(
-        "compare", "Does a model beat its baseline on this data?", "masks", "recipe", "settings"
+        "compare",
+        "Does a model beat its baseline on this data?",
+        *labelled,
+        "val",
+        "recipe",
+        "settings",
     ).add_argument
     add("models", nargs="*", metavar="MODEL_OR_RESULTS", help="to compare, the baseline first")
-    add("--data", metavar="TRAIN", help="train a model and its baseline on this instead")
-    add("--val", help=_DATA)
+    add("--data", **_MANY, metavar="TRAIN", help="train a model and its baseline on this instead")
+    add("--val", **_MANY, help=_DATA)
+    add("--all-images", action="store_true", help="also score those that a model trained on")
     add("--config", help="what to train (default: chosen for you), or a bare checkpoint's config")
     add("--output", required=True, metavar="DIR", help="run it again to continue after a stop")
     add("--seeds", type=int, default=3, metavar="N")
@@ -121,14 +148,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--output", required=True, metavar="MODEL.pth")
 
-    add = verb("bench", "Time a model beside its peers.", "json", "config", "settings").add_argument
+    add = verb(
+        "bench", "Time a model beside its peers.", *labelled, "json", "config", "settings"
+    ).add_argument
     add(
         "model",
         nargs="?",
         metavar="MODEL",
         help=f"{_MODEL} or a config (default: COCO/panet_R_50_2x)",
     )
-    add("--data", help="labelled images to run on (default: generated ones)")
+    add("--data", **_MANY, help="labelled images to run on (default: generated ones)")
     add("--sizes", nargs="+", default=["800x1333", "320x512"], metavar="SHORTxLONG")
     add("--batches", nargs="+", type=int, default=[1, 2], metavar="N")
     add("--modes", nargs="+", default=["inference", "training"], choices=["inference", "training"])

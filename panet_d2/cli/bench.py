@@ -13,7 +13,7 @@ from ..analysis.contenders import CONTENDERS
 from ..analysis.workload import Case
 from ..config import apply_overrides, load_config, parse_overrides
 from ..data.dataset import Record
-from ..data.mapper import read_record_image
+from ..data.images import read_record_image
 from ..data.splits import read_checked
 from ..data.synthetic import generate_shapes
 from ..engine.detections import detect, model_input
@@ -22,6 +22,7 @@ from ..engine.run_folder import to_json
 from ..modeling.families import family_of
 from ..weights.checkpoint import read_checkpoint
 from ..weights.settings import describe
+from .data_flags import joined, read_data
 
 __all__ = ["run"]
 
@@ -61,22 +62,25 @@ def run(args: Namespace) -> None:
         for mode, size, batch in itertools.product(args.modes, args.sizes, args.batches)
     ]
     with tempfile.TemporaryDirectory() as scratch:
-        data = args.data or str(generate_shapes(Path(scratch), 8, size=(427, 640), most=12))
+        if args.data:
+            dataset = joined(read_data(args))
+        else:
+            dataset = read_checked(str(generate_shapes(Path(scratch), 8, size=(427, 640), most=12)))
         records = [
             record
-            for record in read_checked(data).records
+            for record in dataset.records
             if any(not a["iscrowd"] for a in record["annotations"])
             and all("segmentation" in a for a in record["annotations"])
         ]
         if not records:
-            raise ValueError(f"{data} has no image whose objects have masks")
+            raise ValueError(f"{dataset.source} has no image whose objects have masks")
         if exported:
             cases = _as_exported(exported, records[: runs * max(args.batches)], args.batches)
             cfg.MODEL.DEVICE = "cpu"
         results = benchmark(cfg, weights, records, names=names, cases=cases, runs=runs)
     report = {
         "model": source,
-        "data": args.data or "generated shapes",
+        "data": " and ".join(args.data) or "generated shapes",
         "machine": describe_machine(cfg.MODEL.DEVICE),
         "work": {"proposals": cases[0].proposals, "detections": cases[0].detections, "runs": runs},
         "results": results,

@@ -1,21 +1,21 @@
 """``panet export``."""
 
 import logging
-import tempfile
 from argparse import Namespace
 from pathlib import Path
 
 from ..config import load_config, parse_overrides
 from ..data.dataset import Dataset
-from ..data.mapper import read_record_image
-from ..data.splits import read_checked
+from ..data.images import read_record_image
 from ..engine.build import load_model
 from ..engine.evaluation import evaluate
 from ..engine.onnx_model import OnnxModel, is_onnx
+from ..engine.output_folder import output_file
 from ..engine.scoring import headline
 from ..export import as_graph
 from ..export.files import quantize, write_onnx, write_torchscript
 from ..export.verify import verify
+from .data_flags import joined, read_data, read_val
 
 __all__ = ["run"]
 
@@ -36,30 +36,28 @@ def run(args: Namespace) -> None:
         raise ValueError(
             "--int8 needs --format onnx, and labelled --data to calibrate on and to score"
         )
-    dataset = read_checked(args.data, args.masks) if args.data else None
+    with output_file(output) as draft:
+        names = _export(args, draft)
+    logger.info(
+        "Wrote %s, which gives %s, and checked it against PyTorch", output, ", ".join(names)
+    )
+
+
+def _export(args: Namespace, path: Path) -> list[str]:
+    """Returns the names of the model's outputs."""
+    sets, val = read_data(args), read_val(args)
+    dataset = joined(sets) if sets else None
     plain = {"MODEL.DEVICE": "cpu", "SPEED.ACCELERATE": False, "SPEED.PRECISION": "float32"}
     whole = {"TEST.AUG.ENABLED": False, "TEST.TILE.SIZE": 0}
     cfg = load_config(args.config) if args.config else None
     model, card = load_model(args.model, parse_overrides(args.settings) | plain | whole, cfg=cfg)
     graph = as_graph(model, card.cfg, mask_grids=args.mask_grids)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export", dir=output.parent) as scratch:
-        draft = Path(scratch, output.name)
-        exported = (write_onnx if onnx else write_torchscript)(graph, card, draft)
-        verify(
-            exported,
-            model,
-            card.cfg,
-            [read_record_image(r) for r in dataset.records[:2]] if dataset else [],
-        )
-        if dataset and args.int8:
-            _to_int8(draft, dataset, read_checked(args.val, args.masks) if args.val else dataset)
-        draft.replace(output)
-    logger.info(
-        "Wrote %s, which gives %s, and checked it against PyTorch",
-        output,
-        ", ".join(graph.output_names),
-    )
+    exported = (write_onnx if is_onnx(path) else write_torchscript)(graph, card, path)
+    images = [read_record_image(record) for record in dataset.records[:2]] if dataset else []
+    verify(exported, model, card.cfg, images)
+    if dataset and args.int8:
+        _to_int8(path, dataset, joined(val, "val") if val else dataset)
+    return graph.output_names
 
 
 def _to_int8(path: Path, calibration: Dataset, validation: Dataset) -> None:

@@ -10,20 +10,23 @@ from typing import Any
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
-from ..config import parse_overrides
+from ..config import load_config, parse_overrides
 from ..engine import recipe
+from ..engine.data_record import holdout_of
 from ..engine.distributed import launch
-from ..engine.run_folder import RunFolder
+from ..engine.run_folder import LOG, RunFolder
 from ..engine.staged import StagedTrainer
 from ..engine.trainer import PANetTrainer
 from ..modeling.families import family_of
 from ..report.curves import plot_curves
+from ..weights.checkpoint import ModelCard
 from . import console
+from .data_flags import HOLDOUT, data_settings
 
-__all__ = ["data_overrides", "in_processes", "run", "train"]
+__all__ = ["in_processes", "require_free", "run", "train"]
 
 logger = logging.getLogger(__name__)
-_HOLDOUT = 0.15
+_CURVES = "curves.png"
 
 
 class _Curves(HookBase):
@@ -38,30 +41,30 @@ class _Curves(HookBase):
     def after_train(self) -> None:
         self.drawn = self.trainer.steps_done
         if comm.is_main_process() and (metrics := self.trainer.folder.metrics()):
-            plot_curves(metrics, self.trainer.folder.path / "curves.png")
+            plot_curves(metrics, self.trainer.folder.output.add(_CURVES))
 
 
-def data_overrides(args: Namespace, given: dict[str, Any]) -> dict[str, Any]:
-    """The settings that ``--data``, ``--val`` and ``--masks`` stand for."""
-    settings: dict[str, Any] = {}
-    if args.data:
-        settings["DATASETS.TRAIN"] = (args.data,)
-    if args.val:
-        settings["DATASETS.TEST"] = (args.val,)
-    elif args.data and "DATASETS.TEST" not in given:
-        settings |= {
-            "DATASETS.TEST": (),
-            "DATASETS.HOLDOUT": given.get("DATASETS.HOLDOUT", _HOLDOUT),
-        }
-    return settings | ({"DATASETS.MASKS": args.masks} if args.masks else {})
+class _LogFile(HookBase):
+    """Starts ``log.txt``, once the folder is this run's."""
+
+    def before_train(self) -> None:
+        trainer = self.trainer
+        if comm.is_main_process():
+            trainer.folder.output.add(LOG)
+        console.log_to(trainer.folder.path / LOG)
+        logging.getLogger("detectron2").info("Model:\n%s\nConfig:\n%s", trainer.model, trainer.cfg)
+        logger.info("The full log is %s", trainer.folder.path / LOG)
 
 
 def run(args: Namespace) -> int:
-    given = parse_overrides(args.settings)
-    overrides = given | data_overrides(args, given) | {"OUTPUT_DIR": args.output}
+    given, saved = parse_overrides(args.settings), Path(args.output, "config.yaml")
+    holdout = HOLDOUT
+    if args.resume and saved.is_file() and RunFolder(args.output).last_checkpoint():
+        holdout = load_config(saved, known_keys_only=True).DATASETS.HOLDOUT
+    overrides = given | data_settings(args, given, holdout) | {"OUTPUT_DIR": args.output}
     if args.start:
         overrides["MODEL.WEIGHTS"] = args.start
-    config, saved = args.config, Path(args.output, "config.yaml")
+    config = args.config
     if args.resume and not config and saved.is_file():
         config = saved
         for key in () if args.val else {"DATASETS.TEST", "DATASETS.HOLDOUT"} - set(given):
@@ -93,6 +96,10 @@ def in_processes(work: Callable[[], Any], args: Namespace, config: Any, override
     )
 
 
+def require_free(folder: RunFolder, resume: bool) -> None:
+    folder.require_free(resume, ["config.yaml", LOG, _CURVES])
+
+
 def train(
     config: str | Path | None,
     overrides: dict[str, Any],
@@ -103,25 +110,27 @@ def train(
     size: str | None = None,
     minutes: float | None = None,
     quiet: bool = False,
+    split_like: ModelCard | None = None,
 ) -> None:
-    """Train from a config, or with none, from a recipe chosen for the hardware and the data."""
-    if not resume:  # Before the data is read, which can take a minute.
-        RunFolder(recipe.starting_config(config, overrides).OUTPUT_DIR).require_unused()
-    cfg, splits = recipe.prepare(config, overrides, epochs, model, size=size, minutes=minutes)
+    """Train from a config, or with none, from a recipe chosen for the hardware and the data.
+
+    Args:
+        split_like: another run, whose holdout a new one should have too.
+    """
+    folder = RunFolder(recipe.starting_config(config, overrides).OUTPUT_DIR)
+    require_free(folder, resume)  # Before the data is read, which can take a minute.
+    cut = holdout_of(folder.card() or split_like)
+    cfg, splits = recipe.prepare(
+        config, overrides, epochs, model, size=size, minutes=minutes, cut=cut
+    )
     trainer = (StagedTrainer if family_of(cfg).staged else PANetTrainer)(
         cfg, splits, explicit=overrides
     )
     trainer.resume_or_load(resume)
-    trainer.register_hooks([_Curves()])
-    folder = trainer.folder.path
-    console.log_to(folder)
-    logging.getLogger("detectron2").info("Model:\n%s\nConfig:\n%s", trainer.model, trainer.cfg)
-    logger.info("Settings are saved as %s, and the full log as log.txt", folder / "config.yaml")
+    trainer.register_hooks([_LogFile(), _Curves()])
     results = trainer.train()
     if comm.is_main_process() and not quiet:
-        for title, scores in ({"": results} if len(splits.val) == 1 else results).items():
-            print(title, end="\n" * bool(title))
-            console.print_scores(scores)
+        console.print_each({"": results} if len(splits.val) == 1 else results)
         state = trainer.validation.state
         best = state["best_step"] not in (0, trainer.steps_done)
         note = (
@@ -129,4 +138,6 @@ def train(
             if best
             else ""
         )
-        logger.info("Done after %d steps%s. The model is in %s", trainer.steps_done, note, folder)
+        logger.info(
+            "Done after %d steps%s. The model is in %s", trainer.steps_done, note, folder.path
+        )

@@ -1,21 +1,32 @@
 """The files to predict on, each with a name and an id that no other has, and their frames."""
 
 import itertools
+import logging
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 
 from .formats import coco_files
 from .formats.coco import listed_image_ids
-from .images import is_image, list_files, read_image
+from .images import count_pages, is_image, list_files, read_pages
 
-__all__ = ["Frame", "Input", "count_frames", "gather_inputs", "read_frames"]
+__all__ = [
+    "Frame",
+    "Input",
+    "count_frames",
+    "count_video_frames",
+    "gather_inputs",
+    "opencv_path",
+    "read_frames",
+]
 
+logger = logging.getLogger(__name__)
 _VIDEOS = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".mts"}
 
 
@@ -25,6 +36,7 @@ class Input:
     name: str  # the path below the folder that all inputs share
     stem: str  # the name without its extension, unless that could equal another's
     image_id: int | str | None  # from a COCO file that lists it
+    first_spare_id: int = 1  # for the images and frames that have none
 
     @property
     def is_video(self) -> bool:
@@ -35,41 +47,36 @@ class Input:
 class Frame:
     source: Input
     image_id: int | str
-    bgr: np.ndarray
-    number: int | None = None  # in a video, from 0
+    pixels: np.ndarray  # as data/images.py reads them
+    number: int | None = None  # in a video or a stack, from 0
     rate: float = 0.0
+    pages: int = 1  # of its stack
 
     @property
     def stem(self) -> str:
         """A relative path for this frame's own outputs."""
         return self.source.stem if self.number is None else f"{self.source.name}/{self.number:06d}"
 
+    def __str__(self) -> str:
+        return f"{self.source.path}" + ("" if self.number is None else f", frame {self.number}")
 
-def gather_inputs(sources: Sequence[Path], outputs: Sequence[Path]) -> list[Input]:
-    """Files as given and folders at any depth, less what an earlier run wrote to ``outputs``."""
+
+def gather_inputs(sources: Sequence[Path], outputs: Collection[Path] = ()) -> list[Input]:
+    """Files as given and folders at any depth, less the files that are earlier ``outputs``."""
     paths: dict[Path, None] = {}
     folders = []
-    written = [Path(os.path.abspath(folder)) for folder in outputs]
+    written = {path.resolve() for path in outputs}
     for source in (Path(os.path.abspath(source)) for source in sources):
         if not source.exists():
             raise ValueError(f"No such file or folder: {source}")
-        if any(map(source.is_relative_to, written)):
-            raise ValueError(f"The outputs would overwrite {source}; choose another --output")
         folders.append(source if source.is_dir() else source.parent)
         found = [source]
         if source.is_dir():
             found = [p for p in list_files(source) if is_image(p) or p.suffix.lower() in _VIDEOS]
-        paths |= {path: None for path in found if not any(map(path.is_relative_to, written))}
+        paths |= {path: None for path in found if not written or path.resolve() not in written}
     if not paths:
         raise ValueError(f"No images or videos in {', '.join(map(str, sources))}")
-    # Where the images belong to a COCO dataset, its ids make the results comparable with it.
-    known: dict[str, int | str] = {}
-    for annotation_file in (
-        file for folder in dict.fromkeys(folders) for file in coco_files(folder)
-    ):
-        known |= listed_image_ids(annotation_file)
-    if len({known.get(str(path)) for path in paths} - {None}) < len(paths):
-        known = {}
+    known, first_spare_id = _listed_ids(list(paths), folders)
     root = os.path.commonpath(folders)
     names = [path.relative_to(root) for path in paths]
     claims = Counter(
@@ -79,40 +86,75 @@ def gather_inputs(sources: Sequence[Path], outputs: Sequence[Path]) -> list[Inpu
     for path, name in zip(paths, names, strict=True):
         stem = name.with_suffix("").as_posix()
         stem = stem if claims[stem.casefold()] == 1 else name.as_posix()
-        inputs.append(Input(path, name.as_posix(), stem, known.get(str(path))))
+        inputs.append(Input(path, name.as_posix(), stem, known.get(path), first_spare_id))
     return inputs
 
 
-def _declared_frames(video: cv2.VideoCapture) -> int:
-    return max(int(video.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
+def _listed_ids(paths: list[Path], folders: list[Path]) -> tuple[dict[Path, int | str], int]:
+    """The ids from COCO files beside the images, and the first number that is no image's id."""
+    listed: dict[str, int | str] = {}
+    for file in (file for folder in dict.fromkeys(folders) for file in coco_files(folder)):
+        listed |= listed_image_ids(file)
+    ids = {path: listed[str(path)] for path in paths if str(path) in listed}
+    # Two datasets may use one id, which must not then stand for both images.
+    users = Counter(ids.values())
+    ids = {path: own for path, own in ids.items() if users[own] == 1}
+    first_spare = 1 + max([0, *(own for own in listed.values() if isinstance(own, int))])
+    if listed and (others := [path for path in paths if path not in ids]):
+        logger.warning(
+            "%d inputs, such as %s, have no id of their own in a COCO file; theirs start at %d",
+            len(others),
+            others[0].name,
+            first_spare,
+        )
+    return ids, first_spare
+
+
+def opencv_path(path: Path) -> Any:
+    """OpenCV crashes on text for a name that is not UTF-8, and takes its bytes."""
+    return str(path) if str(path).isprintable() else os.fsencode(path)
+
+
+def count_video_frames(path: Path) -> int:
+    """As the file declares it."""
+    return max(int(cv2.VideoCapture(opencv_path(path)).get(cv2.CAP_PROP_FRAME_COUNT)), 0)
 
 
 def count_frames(inputs: Sequence[Input]) -> int:
-    return sum(_declared_frames(cv2.VideoCapture(str(i.path))) if i.is_video else 1 for i in inputs)
+    """For a progress bar. A stack counts as one, so that no image is opened for it."""
+    return sum(count_video_frames(item.path) if item.is_video else 1 for item in inputs)
 
 
-def read_frames(inputs: Sequence[Input]) -> Iterator[Frame | ValueError]:
-    """Each image and each frame of each video. A file that cannot be read gives its error."""
-    numbers = itertools.count(1)
+def read_frames(
+    inputs: Sequence[Input], *, pages_are_channels: bool = False
+) -> Iterator[Frame | ValueError]:
+    """Each image, page of a stack and frame of a video. An unreadable file gives its error."""
+    numbers = itertools.count(max((item.first_spare_id for item in inputs), default=1))
     for item in inputs:
         try:
             if item.is_video:
                 yield from _video_frames(item, numbers)
-            else:
-                image_id = next(numbers) if item.image_id is None else item.image_id
-                yield Frame(item, image_id, read_image(item.path))
+                continue
+            pages = count_pages(item.path, pages_are_channels=pages_are_channels)
+            read = read_pages(item.path, pages_are_channels=pages_are_channels)
+            for number, pixels in enumerate(read):
+                own = None if pages > 1 else item.image_id
+                image_id = next(numbers) if own is None else own
+                yield Frame(item, image_id, pixels, number if pages > 1 else None, pages=pages)
         except ValueError as error:
             yield error
+        except Exception as error:  # A decoder may run out of memory, or fail in its own way.
+            yield ValueError(f"Cannot read {item.path}: {error!r}")
 
 
 def _video_frames(item: Input, numbers: Iterator[int]) -> Iterator[Frame]:
-    video, count = cv2.VideoCapture(str(item.path)), 0
+    video, count = cv2.VideoCapture(opencv_path(item.path)), 0
     try:
         while (picture := video.read()[1]) is not None:
             yield Frame(item, next(numbers), picture, count, video.get(cv2.CAP_PROP_FPS))
             count += 1
         # Some containers only estimate their length.
-        if count == 0 or count < 0.9 * _declared_frames(video) - 1:
+        if count == 0 or count < 0.9 * count_video_frames(item.path) - 1:
             raise ValueError(f"Cannot read the video {item.path} beyond frame {count}")
     finally:
         video.release()

@@ -3,7 +3,6 @@
 import logging
 import math
 import signal
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +16,9 @@ from torch import Tensor
 
 from ..data.dataset import Dataset
 from ..progress import progress_bar
-from ..weights.checkpoint import write_checkpoint
 from .evaluation import evaluate, validation_losses
 from .scoring import headline
+from .signals import StopRequests
 
 __all__ = ["LossLog", "StopSignals", "Validation"]
 
@@ -116,35 +115,22 @@ class Validation:
                 "stale": 0,
             }
             if comm.is_main_process():
-                write_checkpoint(
-                    trainer.folder.path / "model_best.pth", trainer.step.weights(), card
-                )
+                trainer.folder.save_best(trainer.step.weights(), card)
         figures = {f"validation/{key}": loss for key, loss in losses.items()}
         figures |= {"validation_loss": sum(losses.values())} if losses else {}
         return figures | flatten_results_dict(self.state["results"])
 
 
-class StopSignals(HookBase):
-    """Makes SIGTERM and Ctrl-C a request to stop after the step. A second Ctrl-C acts at once."""
+class StopSignals(StopRequests, HookBase):
+    """Makes a signal a request to stop after the step. A second Ctrl-C acts at once."""
 
-    def __init__(self) -> None:
-        self.number = 0
-        self._previous: dict[int, Any] = {}
-
-    def received(self) -> bool:
-        return bool(self.number)
-
-    def _note(self, number: int, _: Any) -> None:
+    def _note(self, number: int, _: object = None) -> None:
         if self.number == number == signal.SIGINT and comm.get_world_size() == 1:
             raise KeyboardInterrupt
         self.number = number
 
     def before_train(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {
-                n: signal.signal(n, self._note) for n in (signal.SIGINT, signal.SIGTERM)
-            }
+        self.__enter__()
 
     def after_train(self) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
+        self.__exit__()

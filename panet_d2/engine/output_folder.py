@@ -99,6 +99,9 @@ class OutputFolder:
         names = {name.split("/")[0] for name in self._files}
         return sorted(name for name in names if os.path.lexists(self.path / name))
 
+    def files(self) -> list[Path]:
+        return [self.path / name for name in self._files]
+
     def owns(self, name: str) -> bool:
         """Whether this file is as we wrote it."""
         path, digest = self.path / name, self._files.get(name)
@@ -220,9 +223,10 @@ def output_file(path: Path) -> Iterator[Path]:
 
 
 def _digest(path: Path, *, sync: bool = False) -> str:
-    with path.open("r+b" if sync else "rb") as file:
-        if sync:
-            os.fsync(file.fileno())
+    if sync:
+        with path.open("ab") as written:
+            os.fsync(written.fileno())
+    with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 

@@ -16,13 +16,14 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..config import parse_overrides
-from ..data.images import pil_to_bgr, read_image, to_8_bit
+from ..data.images import count_pages, pil_to_bgr, read_pages
+from ..data.intensity import to_8_bit
 from ..data.semantic import predicted_map
 from ..layers.paste_masks import paste_as_rle
 from ..layers.rle import Rle, crop
 from ..modeling.families import family_of
 from .build import load_model
-from .detections import Detection, detect, detect_tiled, model_input, run_model
+from .detections import Detection, detect, detect_tiled, model_channels, model_input, run_model
 
 __all__ = ["Predictor"]
 
@@ -63,19 +64,20 @@ class Predictor:
 
         A semantic model gives ``{"sem_seg": (K, H, W) scores}``.
         An image is a path, a PIL image, or an array: (H, W, 3) BGR, (H, W, 4) BGRA or (H, W) grey.
+        A model of other channels takes (H, W, C), in the order of its training files.
         """
         if not isinstance(image, Picture):
             return [self(one) for one in image]
-        bgr = _as_bgr(image)
-        size = bgr.shape[:2]
+        pixels = _pixels(image, self.cfg)
+        size = pixels.shape[:2]
         if self.cfg.TEST.TILE.SIZE:
-            found = self.detect(bgr)
+            found = self.detect_as_read(pixels, _name(image))
             if not self.family.semantic:
                 return {"instances": _as_instances(found, size, self.cfg)}
             votes = torch.zeros(len(self.classes), *size, dtype=torch.uint8)
             labels = torch.from_numpy(predicted_map(found, size, len(self.classes)))
             return {"sem_seg": votes.scatter_(0, labels[None].long(), 1)}
-        (output,) = run_model(self.model, self.cfg, [model_input(self.cfg, bgr, _name(image))])
+        (output,) = run_model(self.model, self.cfg, [model_input(self.cfg, pixels, _name(image))])
         instances = output.get("instances", Instances(size))
         if instances.has("mask_grids"):
             grids, boxes = instances.get_fields().pop("mask_grids"), instances.pred_boxes.tensor
@@ -89,25 +91,43 @@ class Predictor:
 
     def detect(self, image: Picture, file_name: str | None = None) -> list[Detection]:
         """The same results as plain records with RLE masks, which stay small on any image."""
-        cfg, bgr = self.cfg, _as_bgr(image)
+        return self.detect_as_read(_pixels(image, self.cfg), _name(image) or file_name)
+
+    def detect_as_read(self, pixels: np.ndarray, file_name: str | None = None) -> list[Detection]:
+        """For (H, W, C) uint8 from ``data.images``, where a fourth band is not taken for alpha."""
+        cfg = self.cfg
         if cfg.TEST.TILE.SIZE:
-            return detect_tiled(self.model, cfg, bgr, cfg.INPUT.FORMAT)
-        return detect(self.model, cfg, [model_input(cfg, bgr, _name(image) or file_name)])[0]
+            image = model_channels(cfg, pixels, file_name)
+            return detect_tiled(self.model, cfg, image, cfg.INPUT.FORMAT)
+        return detect(self.model, cfg, [model_input(cfg, pixels, file_name)])[0]
 
 
 def _name(image: Picture) -> str | None:
     return str(image) if isinstance(image, str | os.PathLike) else None
 
 
-def _as_bgr(image: Picture) -> np.ndarray:
+def _pixels(image: Picture, cfg: CfgNode) -> np.ndarray:
+    """Any kind of image, as its file would be read."""
     if isinstance(image, Image.Image):
         return pil_to_bgr(ImageOps.exif_transpose(image))
     if not isinstance(image, np.ndarray):
-        return read_image(Path(image))
-    if not image.size or image.ndim < 2 or image.shape[2:] not in ((), (1,), (3,), (4,)):
-        raise ValueError(f"An image must be (H, W) or (H, W, 1, 3 or 4), not {image.shape}")
-    pixels = to_8_bit(np.atleast_3d(image)[..., :3])
-    return pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)
+        path, as_channels = Path(image), cfg.INPUT.PAGES_ARE_CHANNELS
+        if (count := count_pages(path, pages_are_channels=as_channels)) > 1:
+            raise ValueError(
+                f"{path} is a stack of {count} frames; pass them as a list, or use `panet predict`"
+            )
+        (pixels,) = read_pages(path, pages_are_channels=as_channels)
+        return pixels
+    wanted, picked = len(cfg.MODEL.PIXEL_MEAN), cfg.INPUT.CHANNELS
+    bands = np.atleast_3d(image).shape[2]
+    if not (image.size and image.ndim in (2, 3) and (picked or bands in (1, 3, 4, wanted))):
+        raise ValueError(f"An image must be (H, W) or (H, W, {wanted}), not {image.shape}")
+    if bands == 1:
+        return to_8_bit(np.atleast_3d(image)).repeat(3, axis=2)
+    if bands == 3 or (bands == 4 and wanted == 3 and not picked):
+        return to_8_bit(image[..., :3])
+    # Bands other than colours have no common unit, so each gets its own scale.
+    return np.stack([to_8_bit(image[..., band]) for band in range(bands)], 2)
 
 
 def _as_instances(detections: list[Detection], size: tuple[int, ...], cfg: CfgNode) -> Instances:

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,8 +16,8 @@ from detectron2.utils import comm
 
 from ..compat import optional_import
 from ..data.dataset import Record
+from ..data.images import read_record_image
 from ..data.loader import learnable_records
-from ..data.mapper import read_record_image
 from ..files import atomic_write
 from ..layers.rle import to_rle
 from ..modeling.rcnn.labels import class_overlaps, regression_examples
@@ -81,10 +80,13 @@ class StagedTrainer(PANetTrainer):
             raise ValueError(f"The run is past SOLVER.MAX_ITER {self.cfg.SOLVER.MAX_ITER} already")
 
     def _run_steps(self) -> None:
+        if self.data_edits:  # The stored features may be those of other pixels.
+            self.folder.output.remove(self.store.name)
+        self.folder.output.add(self.store.name)
         if not self.finished:
             self._find_proposals()
         super()._run_steps()
-        shutil.rmtree(self.store, ignore_errors=True)
+        self.folder.output.remove(self.store.name)
 
     def _each(self, items: Any, stage: str, **options: Any) -> Iterator[Any]:
         """With progress, and a saved run after a signal or an unreadable image."""

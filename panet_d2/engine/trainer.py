@@ -5,7 +5,7 @@ import secrets
 import signal
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..compat import quiet_iopath
-from ..config import flatten
 from ..data.loader import training_loader
 from ..data.splits import Splits, read_splits
-from ..files import write_text
 from ..layers.ramp import ramps_in
 from ..lazy import lazy_of
 from ..modeling.families import family_of
@@ -31,25 +29,19 @@ from ..weights.checkpoint import Checkpoint, ModelCard, read_checkpoint
 from ..weights.load import load_exactly, load_for_training
 from ..weights.settings import input_settings, is_detector, source_settings
 from .build import build_model, settle
+from .data_record import holdout_of, record_data
 from .evaluation import Cancelled
 from .fit import check_trainable, fit_to_data
 from .hooks import LossLog, StopSignals, Validation
+from .resuming import changed_settings, data_edits, warn_of_seen_images
 from .run_folder import RunFolder, to_json
+from .signals import Interrupted
 from .step import TrainingStep, build_optimizer, poly_schedule
 
 __all__ = ["Interrupted", "PANetTrainer"]
 
 logger = logging.getLogger(__name__)
 _LOG_PERIOD = 10
-_LOCAL = ("MODEL.DEVICE", "MODEL.WEIGHTS", "OUTPUT_DIR")
-
-
-class Interrupted(KeyboardInterrupt):
-    """A signal stopped training, and the run was saved."""
-
-    def __init__(self, message: str, number: int) -> None:
-        super().__init__(message)
-        self.number = number
 
 
 class PANetTrainer(DefaultTrainer):
@@ -70,10 +62,13 @@ class PANetTrainer(DefaultTrainer):
         if family_of(cfg).staged and type(self) is PANetTrainer:
             raise ValueError("Classic R-CNN trains in stages: use panet_d2.StagedTrainer")
         self.folder = RunFolder(cfg.OUTPUT_DIR)
-        self.splits = (splits or read_splits(cfg)).as_task(semantic=family_of(cfg).semantic)
         last = self.folder.last_checkpoint()
         source = last or cfg.MODEL.WEIGHTS
         self._start: Checkpoint | None = self.read_start(str(source)) if source else None
+        started = self._start.card if self._start else None
+        earlier = started if last else None
+        splits = splits or read_splits(cfg, cut=holdout_of(earlier))
+        self.splits = splits.as_task(semantic=family_of(cfg).semantic)
         if self._start:
             # A run that began from a detector took over its structure, and so must its resumption.
             inherits = not last or bool(self._start.training and self._start.training["inherited"])
@@ -82,7 +77,6 @@ class PANetTrainer(DefaultTrainer):
         self._inherited = bool(self._start and inherits and is_detector(self._start))
         fit_to_data(cfg, self.splits, explicit)
         if cfg.SEED < 0:
-            earlier = self._start.card if last and self._start else None
             cfg.SEED = earlier.cfg.SEED if earlier else comm.all_gather(secrets.randbits(31))[0]
         cfg.freeze()
         train = self.splits.train
@@ -90,6 +84,8 @@ class PANetTrainer(DefaultTrainer):
         self.card = ModelCard(
             cfg, train.classes, train.class_ids, train.metadata.get("keypoint_names", [])
         )
+        self.card.data = record_data(self.splits, started.data if started else None)
+        self.data_edits: list[str] = []  # since the checkpoint that the run resumes from
         self.steps_done = self._saved_step = 0
         self.seconds = 0.0  # spent on training steps
         self.losses: dict[str, Tensor] = {}
@@ -135,8 +131,7 @@ class PANetTrainer(DefaultTrainer):
     def resume_or_load(self, resume: bool = True) -> None:
         """Continue the run in ``OUTPUT_DIR`` if asked and able; else load ``MODEL.WEIGHTS``."""
         start, self._start, self._loaded = self._start, None, True
-        if not resume:
-            self.folder.require_unused()
+        self.folder.require_free(resume)
         if start and self.folder.last_checkpoint():
             self._resume(start)
             return
@@ -146,6 +141,7 @@ class PANetTrainer(DefaultTrainer):
             )
         if start:
             load_for_training(self.step.bare_model, start, self.card.classes)
+            warn_of_seen_images(start, self.splits)
         if steps := self.ramp_steps_left():
             logger.info(
                 "The model starts as its source was; PANet's parts come in over %d steps", steps
@@ -160,31 +156,15 @@ class PANetTrainer(DefaultTrainer):
             raise ValueError(
                 f"{checkpoint.path} has no training state; start from it with MODEL.WEIGHTS"
             )
-        if card.classes != self.card.classes:
-            raise ValueError(
-                f"The run has the classes {card.classes}, and the data {self.card.classes}"
-            )
-        before = dict(flatten(card.cfg))
-        changes = {
-            key: f"{key} from {before[key]} to {value}"
-            for key, value in flatten(self.cfg)
-            if key not in _LOCAL and _as_lists(before.get(key, value)) != _as_lists(value)
-        }
-        fixed = ("MODEL.", "SOLVER.OPTIMIZER", "SOLVER.IMS_PER_BATCH", "INPUT.FORMAT")
-        tunable = ("_TEST", "_TRAIN", "BATCH_SIZE_PER_IMAGE")
-        if refused := [
-            c for k, c in changes.items() if k.startswith(fixed) and not k.endswith(tunable)
-        ]:
-            raise ValueError(
-                f"A run cannot resume with another model or batch: {'; '.join(refused)}"
-            )
-        if changes:
-            logger.warning("Changed since the checkpoint: %s", "; ".join(changes.values()))
+        changes = changed_settings(card, self.card)
+        self.data_edits = data_edits(card, self.splits)
         load_exactly(self.step.bare_model, checkpoint)
         self.step.load_state_dict(state["step"])
         self.start_iter = self.steps_done = self._saved_step = state["steps_done"]
         self.seconds, self.validation.state = state["seconds"], state["validation"]
-        if "DATASETS.TEST" in changes:  # Scores on other images do not compare.
+        edited = any(edit.startswith("validation") for edit in self.data_edits)
+        if edited if card.data else "DATASETS.TEST" in changes:
+            logger.warning("Scores on other data do not compare, so the best one is forgotten")
             self.validation = Validation(self.splits.val)
         if self.steps_done < self.max_iter:
             self.scheduler.last_epoch = self.steps_done
@@ -211,8 +191,12 @@ class PANetTrainer(DefaultTrainer):
         if not self._loaded:
             self.resume_or_load(resume=False)
         comm.synchronize()
-        if comm.is_main_process():
-            self.folder.open(self.card, self.steps_done)
+        main = comm.is_main_process()
+        with self.folder.opened(self.card, self.steps_done) if main else nullcontext():
+            self._train()
+        return self.validation.state["results"]
+
+    def _train(self) -> None:
         self.data_loader = self.build_train_loader(self.cfg)
         self._batches: Iterator[list] = iter(self.data_loader)
         self.iter = max(self.start_iter - 1, 0)
@@ -238,8 +222,6 @@ class PANetTrainer(DefaultTrainer):
             finally:
                 self.after_train()
                 del self._batches
-                self.folder.close()
-        return self.validation.state["results"]
 
     def _run_steps(self) -> None:
         if self._inherited and not self.steps_done and self.splits.val:
@@ -254,10 +236,7 @@ class PANetTrainer(DefaultTrainer):
         if self.steps_done < self.max_iter:
             logger.info("Stopped early: no gain since step %d", self.validation.state["best_step"])
         if comm.is_main_process() and self.splits.val:
-            write_text(
-                self.folder.path / "results.json",
-                to_json(self.validation.state["results"], indent=1),
-            )
+            self.folder.write("results.json", to_json(self.validation.state["results"], indent=1))
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -331,7 +310,3 @@ class PANetTrainer(DefaultTrainer):
         if isinstance(problem, int):
             raise Interrupted(f"Stopped by {signal.Signals(problem).name}. {note}", problem)
         raise ValueError(f"{problem}. {note}") from problem
-
-
-def _as_lists(value: Any) -> Any:
-    return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else value

@@ -4,11 +4,18 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from ..engine.scoring import main_metric
 from ..files import atomic_write
+from .text import printable
 
 __all__ = ["plot_curves"]
 
 _MOST_CLASSES = 30
+
+
+def _is_main_score(key: str) -> bool:
+    *_, task, metric = "", *key.split("/")
+    return metric == main_metric(task)
 
 
 def plot_curves(metrics: list[dict[str, float]], path: Path) -> None:
@@ -18,7 +25,7 @@ def plot_curves(metrics: list[dict[str, float]], path: Path) -> None:
     keys = sorted({key for row in metrics for key in row})
     panels = (
         (losses, "Loss", [key for key in keys if key in ("total_loss", "validation_loss")]),
-        (scores, "Validation score", [key for key in keys if key.endswith(("/AP", "/mIoU"))]),
+        (scores, "Validation score", [key for key in keys if _is_main_score(key)]),
     )
     for axes, title, names in panels:
         for name in names:
@@ -38,7 +45,7 @@ def plot_curves(metrics: list[dict[str, float]], path: Path) -> None:
     }
     worst = sorted(latest, key=latest.__getitem__)[:_MOST_CLASSES]
     classes.barh(range(len(worst)), [latest[name] for name in worst])
-    classes.set_yticks(range(len(worst)), worst, parse_math=False)
+    classes.set_yticks(range(len(worst)), list(map(printable, worst)), parse_math=False)
     title = "Latest score by class" + (
         f" (lowest {len(worst)})" if len(worst) < len(latest) else ""
     )

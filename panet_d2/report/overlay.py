@@ -9,8 +9,9 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ..data.channels import as_picture
 from ..data.dataset import Dataset, Record
-from ..data.mapper import read_record_image
+from ..data.images import read_record_image
 from ..engine.detections import Detection
 from ..layers.rle import crop, to_rle
 
@@ -37,7 +38,7 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 
 
 def draw(
-    bgr: np.ndarray,
+    pixels: np.ndarray,
     detections: Sequence[Detection],
     classes: Sequence[str],
     *,
@@ -45,11 +46,13 @@ def draw(
     areas: bool = False,
     in_place: bool = False,
 ) -> np.ndarray:
-    """The image, or a copy, with the objects on it, coloured by class if there are several.
+    """The image, or a copy, in BGR with the objects on it, coloured by class if there are several.
 
     ``areas`` says that each is all of a class's pixels, which is then named at its widest spot.
     """
-    canvas = bgr if in_place else bgr.copy()
+    canvas = as_picture(pixels)
+    if canvas is pixels and not in_place:
+        canvas = canvas.copy()
     scale = max(canvas.shape[:2])
     size = max(min(scale // 55, 60), 9)
     ordered = sorted(detections, key=lambda d: -d["bbox"][2] * d["bbox"][3])

@@ -9,7 +9,7 @@ import jinja2
 
 from ..analysis.compare import Entry
 from ..data.dataset import Dataset
-from ..data.mapper import read_record_image
+from ..data.images import read_record_image
 from . import tables
 from .charts import draw_charts
 from .overlay import draw, labels_as_detections
@@ -43,7 +43,7 @@ def _pictures(index: int, entries: list[Entry], dataset: Dataset) -> list[tuple[
             d for d in entry.runs[0].detections[index] if d["score"] >= entry.runs[0].confident
         ]
         drawn.append((entry.name, draw(image, confident, dataset.classes, areas=dataset.semantic)))
-    factor = min(_PICTURE_SIDE / max(image.shape), 1)
+    factor = min(_PICTURE_SIDE / max(image.shape[:2]), 1)
     size = [max(round(side * factor), 1) for side in image.shape[1::-1]]
     small = (
         (name, cv2.resize(picture, size, interpolation=cv2.INTER_AREA)) for name, picture in drawn

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from detectron2.structures import ImageList
 
+from ..data.channels import as_picture
 from ..engine.detections import model_input
 from ..engine.predictor import Predictor
 
@@ -15,21 +16,21 @@ __all__ = ["texture_picture"]
 
 
 def texture_picture(predictor: Predictor) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from a BGR image to three panels. Each map shows its first principal component."""
+    """A function from an image to three BGR panels. A map shows its first principal component."""
     model: Any = predictor.model
     texture = getattr(getattr(model, "sem_seg_head", None), "texture", None)
     if texture is None or texture.tem is None or predictor.cfg.TEST.TILE.SIZE:
         raise ValueError("--save texture needs an STLNet checkpoint with TEM, and no --tile")
 
     @torch.no_grad()
-    def picture(bgr: np.ndarray) -> np.ndarray:
-        image = model_input(predictor.cfg, bgr)["image"].to(model.device)
+    def picture(pixels: np.ndarray) -> np.ndarray:
+        image = model_input(predictor.cfg, pixels)["image"].to(model.device)
         normalised = (image - model.pixel_mean) / model.pixel_std
         padded = ImageList.from_tensors([normalised], model.backbone.size_divisibility).tensor
         before = texture.entry(model.sem_seg_head.low_level(model.backbone(padded)))
         rows, columns = (-(-side // model.sem_seg_head.stride) for side in image.shape[1:])
         maps = (x[0, :, :rows, :columns] for x in (before, texture.tem(before)))
-        return np.hstack([bgr, *(_panel(x, bgr.shape[1::-1]) for x in maps)])
+        return np.hstack([as_picture(pixels), *(_panel(x, pixels.shape[1::-1]) for x in maps)])
 
     return picture
 

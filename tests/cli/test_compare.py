@@ -37,7 +37,10 @@ def test_training_form_reports_and_never_repeats_a_run(panet, data, config_file,
     ]
     done = panet(*words)
     report = json.loads((output / "report.json").read_text())
-    assert done.status == 0 and "PANet against Mask R-CNN" in done.out and report["caveats"] == []
+    assert done.status == 0 and "PANet against Mask R-CNN" in done.out
+    assert report["caveats"] == [
+        "4 of the 4 images scored were trained on, which inflates the scores."
+    ]
     baseline, ours = report["models"]
     assert (
         len(ours["by_seed"]["segm"]) == 2

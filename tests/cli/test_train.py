@@ -149,10 +149,10 @@ def test_divergence_and_memory_errors_name_the_setting(train, shapes, monkeypatc
 
 def test_a_second_run_in_one_folder_is_refused(train, shapes):
     train(shapes, ONE_STEP)
-    before = {path: path.read_bytes() for path in train.folder.iterdir()}
+    before = {path: path.read_bytes() for path in train.folder.rglob("*") if path.is_file()}
     done = train(shapes)
     assert done.status == 2 and "--resume" in done.err
-    assert before == {path: path.read_bytes() for path in train.folder.iterdir()}
+    assert before == {path: path.read_bytes() for path in train.folder.rglob("*") if path.is_file()}
 
 
 def test_early_stopping_and_pruning(train, shapes, monkeypatch):
