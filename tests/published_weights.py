@@ -30,9 +30,9 @@ _CAFFE2 = {
 }
 
 
-def narrow_resnet(architecture, **arguments):
+def narrow_resnet(architecture, channels=(8, 16, 32, 64), **arguments):
     """timm's own model, under the keys of its and torchvision's files."""
-    model = timm.create_model(architecture, channels=(8, 16, 32, 64), num_classes=4, **arguments)
+    model = timm.create_model(architecture, channels=channels, num_classes=4, **arguments)
     with torch.no_grad():
         for layer in model.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):

@@ -1,3 +1,4 @@
+# Needs datasets/ADEChallengeData2016, after detectron2's datasets/prepare_ade20k_sem_seg.py.
 _BASE_: "../Base-STLNet.yaml"
 MODEL:
   SEM_SEG_HEAD:

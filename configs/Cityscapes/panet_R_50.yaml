@@ -1,3 +1,4 @@
+# Needs datasets/cityscapes, with leftImg8bit and gtFine as they are downloaded.
 _BASE_: "../Base-PANet.yaml"
 MODEL:
   ROI_HEADS:

@@ -1,3 +1,4 @@
+# Needs datasets/cityscapes, after CITYSCAPES_DATASET=datasets/cityscapes csCreateTrainIdLabelImgs.
 _BASE_: "../Base-STLNet.yaml"
 MODEL:
   SEM_SEG_HEAD:

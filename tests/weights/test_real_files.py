@@ -4,6 +4,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import timm
 import torch
 import torchvision
 from detectron2.checkpoint import DetectionCheckpointer
@@ -126,3 +127,13 @@ def test_a_first_layer_of_three_channels_starts_a_model_of_five(tmp_path):
     load_for_training(model, read_checkpoint(write_caffe2(tmp_path / "R.pkl", "MSRA", resnet)))
     first = model.backbone.bottom_up.stem.conv1.weight
     torch.testing.assert_close(first.sum(1), resnet.conv1.weight.sum(1))
+
+
+def test_a_hub_resnetblur_keeps_timms_keys(tmp_path, monkeypatch):
+    save_file(timm.create_model("resnetblur18").state_dict(), tmp_path / "model.safetensors")
+    card = {"architecture": "resnetblur18", "num_classes": 1000}
+    (tmp_path / "config.json").write_text(json.dumps(card))
+    monkeypatch.setattr("panet_d2.weights.timm.hub_file", lambda _, file: tmp_path / file)
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *_: tmp_path)
+    weights = read_checkpoint("hf://timm/resnetblur18.made_up").weights
+    assert "bottom_up.model.conv1.weight" in weights and "stem.conv1.weight" not in weights
