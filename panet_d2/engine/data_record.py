@@ -206,6 +206,11 @@ def images_to_score(
         if data := _record_of(card):
             learnt |= _learnt(data)
             unvalidated |= _learnt(data) - _validated(data)
+            if not card.data:
+                notes.append(
+                    f"{name} has no record of its training images; they are taken to be those "
+                    "that its config gives today."
+                )
         else:
             notes.append(f"{name} has no record of its training images, so some may be scored.")
     if not learnt:

@@ -69,6 +69,8 @@ class OutputFolder:
         if any(p.exists() and not p.is_dir() for p in home.parents):
             raise ValueError(f"Cannot write in {self.path}: a file stands where a folder must")
         home.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # Whoever may write in the folder needs to write here too.
+            shutil.copymode(self.path, home)
         try:
             self._lock.acquire()
         except Timeout as error:
