@@ -13,8 +13,10 @@ import yaml
 __all__ = [
     "MAX_TEXT_BYTES",
     "atomic_write",
+    "cache_folder",
     "parse_yaml",
     "paused_gc",
+    "read_bytes",
     "read_json",
     "read_text",
     "read_yaml",
@@ -27,12 +29,25 @@ _MAX_YAML_VALUES = 200_000
 _MAX_YAML_DEPTH = 50
 
 
-def read_text(path: Path) -> str:
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "panet_d2", name)
+
+
+def read_bytes(path: Path) -> bytes:
+    _require_small(path)
+    return path.read_bytes()
+
+
+def _require_small(path: Path) -> None:
     size = path.stat().st_size
     if size > MAX_TEXT_BYTES:
         raise ValueError(
             f"{path} is {size / 2**30:.1f} GiB; the limit is {MAX_TEXT_BYTES >> 30} GiB"
         )
+
+
+def read_text(path: Path) -> str:
+    _require_small(path)
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -40,9 +55,10 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> Any:
+    text = read_text(path)
     try:
-        return json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
 
 

@@ -1,6 +1,8 @@
 """``panet check``."""
 
+import logging
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
 
 from PIL import Image
@@ -9,31 +11,42 @@ from tabulate import tabulate
 from ..data.check import summarize
 from ..data.dataset import Dataset, Finding
 from ..data.formats import read_dataset
+from ..engine.output_folder import output_file
 from ..engine.run_folder import to_json
 from ..report.overlay import sample_sheet
 
 __all__ = ["run"]
 
+logger = logging.getLogger(__name__)
+
 
 def run(args: Namespace) -> int:
+    with output_file(Path(args.sheet)) if args.sheet else nullcontext() as draft:
+        dataset = _read(args)
+        summary = summarize(dataset)
+        if args.json:
+            print(to_json(summary))
+        else:
+            _print_summary(summary)
+        # Bad images do not stop the others from being drawn.
+        sound = all(f.severity != "fault" or f.skippable for f in dataset.findings)
+        good = [record for record in dataset.records if not record.get("bad")]
+        if draft and sound and good:
+            Image.fromarray(sample_sheet(dataset.with_records(good))[..., ::-1]).save(draft)
+        elif draft:
+            logger.warning("%s was not drawn, since the data has faults", args.sheet)
+    return 0 if summary["usable"] else 2
+
+
+def _read(args: Namespace) -> Dataset:
     try:
-        dataset = read_dataset(args.data, args.masks)
+        return read_dataset(
+            args.data, args.masks, skip_bad_images=getattr(args, "skip_bad_images", False)
+        )
     except (ValueError, OSError) as error:
         if not args.json:
             raise
-        dataset = Dataset(args.data, [], [], {}, [Finding("fault", "Unreadable", 1, [str(error)])])
-    summary = summarize(dataset)
-    if args.json:
-        print(to_json(summary))
-    else:
-        _print_summary(summary)
-    if args.sheet and summary["usable"]:
-        sheet = Path(args.sheet)
-        if any(sheet.absolute() == Path(record["file_name"]) for record in dataset.records):
-            raise ValueError(f"--sheet {sheet} is one of the dataset's images")
-        sheet.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(sample_sheet(dataset)[..., ::-1]).save(sheet)
-    return 0 if summary["usable"] else 2
+        return Dataset(args.data, [], [], {}, [Finding("fault", "Unreadable", 1, [str(error)])])
 
 
 def _print_summary(summary: dict) -> None:

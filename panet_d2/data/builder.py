@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,99 +10,144 @@ from typing import Any
 from detectron2.structures import BoxMode
 
 from ..layers.rle import damaged_rles
-from .dataset import Annotation, Dataset, Finding, Record, Severity
-from .images import image_header
+from .dataset import Annotation, Dataset, Finding, Record
+from .images import MAX_PIXELS, image_header
+from .inventory import TEST_IMAGES, Inventory
 from .shapes import clip_box, normal_polygons, normal_rle, rle_box, whole_number
 
-__all__ = ["MALFORMED", "DatasetBuilder"]
+__all__ = ["MALFORMED", "DatasetBuilder", "class_name"]
 
 # What Python raises on reaching into a parsed file that does not have the expected shape.
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
-_EXAMPLES = 5
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 _RLES_AT_ONCE = 256
+_XYXY = BoxMode.XYXY_ABS
+
+
+def class_name(name: Any) -> str:
+    """A name as it is compared: without outer spaces, and with its accents composed."""
+    if not isinstance(name, str | int | float | None):
+        raise ValueError("the class name is not text")
+    text = unicodedata.normalize("NFC", "" if name is None else str(name)).strip()
+    if not text:
+        raise ValueError("the class name is empty")
+    return text.encode(errors="backslashreplace").decode()  # JSON can hold half a character.
 
 
 class DatasetBuilder:
     """Problems become findings instead of errors, so that one pass reports them all.
 
+    Every image and object that it is given ends up in the dataset or is counted in a finding.
     Every ``where`` names a place in the user's files, for those findings.
     """
 
-    def __init__(self, source: str | Path) -> None:
-        self.source = str(source)
+    def __init__(self, source: str | Path, inventory: Inventory) -> None:
+        self.source, self.inventory, self.report = str(source), inventory, inventory.report
         self.records: list[Record] = []
         self.metadata: dict[str, Any] = {}
         self.benchmark = ""
         self._classes: dict[str, int] = {}
         self._category_ids: dict[Any, int] = {}
-        self._findings: dict[str, Finding] = {}
         self._unchecked: list[tuple[dict, str]] = []
         self._normalised: list[str] = []
         self._files: set[str] = set()
+        self._left_out: dict[str, Finding] = {}
 
-    def report(self, severity: Severity, message: str, where: str | Path) -> None:
-        finding = self._findings.setdefault(message, Finding(severity, message))
-        finding.count += 1
-        if len(finding.examples) < _EXAMPLES:
-            finding.examples.append(str(where))
-
-    def malformed(self, where: str | Path, error: Exception) -> None:
+    def malformed(self, where: str | Path, error: Exception, **left_out: Any) -> None:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        self.report("fault", "Malformed entries", f"{where} ({cause})")
+        self.report("fault", "Malformed entries", f"{where} ({cause})", **left_out)
 
     @contextmanager
-    def reading(self, where: str | Path) -> Iterator[None]:
-        """Whatever is malformed in this block becomes a fault at ``where``."""
+    def reading(self, where: str | Path, *, objects: int = 0) -> Iterator[None]:
+        """Whatever is malformed in this block becomes a fault at ``where``, which may be a file."""
         try:
             yield
-        except MALFORMED as error:
-            self.malformed(where, error)
+        except (*MALFORMED, OSError) as error:
+            self.malformed(where, error, files=[where], objects=objects)
 
     def add_class(self, name: Any, own_id: Any = None) -> int:
         """The index of the class of this name, which is added if it is new."""
-        name = unicodedata.normalize("NFC", "" if name is None else str(name)).strip()
-        if not name:
-            raise ValueError("the class name is empty")
+        name = class_name(name)
+        if own_id is not None and own_id not in self._category_ids and name in self._classes:
+            self.report("repair", "Categories of the same name were merged", f"{own_id} ({name})")
         index = self._classes.setdefault(name, len(self._classes))
         if own_id is not None and self._category_ids.setdefault(own_id, index) != index:
             raise ValueError(f"id {own_id} stands for {name!r} and for another class")
         return index
 
+    def sets_aside(self, image: Path | str, *labels: Path | str, split: str | None = None) -> bool:
+        """Whether this is a test image. If so, it is left out, and its labels need not be read."""
+        if split is None:
+            split = self.inventory.partition.split_of(image, *labels)
+        if split == "test":
+            finding = self.report("note", TEST_IMAGES, image, files=[image, *labels])
+            self._left_out[str(image)] = finding
+        return split == "test"
+
+    def bad_image(
+        self, message: str, image: Path | str, *labels: Path | str, cause: Any = ""
+    ) -> None:
+        """The one rule for an image that cannot be used: a fault, unless the user says to go on."""
+        where, skip = f"{image} ({cause})" if cause else image, self.inventory.skip_bad_images
+        finding = self.report("repair" if skip else "fault", message, where, files=[image, *labels])
+        finding.skippable = True
+        self._left_out[str(image)] = finding
+
     def add_image(
         self,
         path: Path | str,
-        *,
-        size: tuple[Any, Any] = (None, None),
+        *labels: Path | str,
+        size: Sequence[Any] = (None, None),
         image_id: int | str | None = None,
         split: str | None = None,
     ) -> Record:
-        """``size`` is the height and width that the labels were drawn on, where the format says."""
+        """An image that is left out gets a record of size 0, whose objects are only counted.
+
+        Args:
+            labels: the label files that belong to this image alone.
+            size: the height and width that the labels were drawn on, where the format says.
+            split: what the labels say, or "" for none. By default the folders' names say.
+        """
+        file = str(path)
+        height, width = whole_number(size[0] or 0), whole_number(size[1] or 0)
         record: Record = {
-            "file_name": str(path),
+            "file_name": file,
             "image_id": len(self.records) + 1 if image_id is None else image_id,
-            "height": whole_number(size[0] or 0),
-            "width": whole_number(size[1] or 0),
+            "height": 0,
+            "width": 0,
             "annotations": [],
         }
+        if split is None:
+            split = self.inventory.partition.split_of(file, *labels) or ""
+        if self.sets_aside(file, *labels, split=split):
+            return record
         if split:
             record["split"] = split
-        if record["file_name"] in self._files:
-            self.report("note", "Images that are listed more than once", path)
-        self._files.add(record["file_name"])
-        try:
-            self._settle_frame(record)
-        except ValueError as error:
-            if isinstance(error.__cause__, FileNotFoundError):
-                self.report("fault", "Image files are missing", path)
-            else:
-                self.report("fault", "Image files are unreadable", f"{path} ({error.__cause__})")
+        if problem := self._settle_frame(record, (height, width)):
+            self.bad_image(problem[0], file, *labels, cause=problem[1])
+            possible = height > 0 and width > 0 and height * width <= MAX_PIXELS
+            if self.inventory.skip_bad_images or not possible:
+                return record
+            # The data is unusable, but this image's labels can still be checked and counted.
+            record.update({"height": height, "width": width, "bad": True})
+        if file in self._files:
+            self.report("note", "Images that are listed more than once", file)
+        self._files.add(file)
+        self.inventory.use(file, *labels)
         self.records.append(record)
         return record
 
-    def _settle_frame(self, record: Record) -> None:
-        """Find out whether the labels belong to the stored pixels or to the EXIF-turned ones."""
-        path, labelled = record["file_name"], (record["height"], record["width"])
-        height, width, orientation = image_header(path)
+    def _settle_frame(self, record: Record, labelled: tuple[int, int]) -> tuple[str, Any] | None:
+        """Find out whether the labels belong to the stored pixels or to the EXIF-turned ones.
+
+        Returns what is wrong with the image, if anything, and the cause.
+        """
+        path = record["file_name"]
+        try:
+            height, width, orientation = image_header(path)
+        except ValueError as error:
+            if isinstance(error.__cause__, FileNotFoundError):
+                return "Image files are missing", ""
+            return "Image files are unreadable", error.__cause__ or error
         stored = (height, width)
         upright = (width, height) if orientation > 4 else stored
         if not all(labelled) or labelled == upright:
@@ -113,11 +158,12 @@ class DatasetBuilder:
                 )
                 self.report("note", message, path)
         elif labelled == stored:
-            record["ignore_exif"] = True
+            record.update({"height": height, "width": width, "ignore_exif": True})
             self.report("repair", "EXIF rotation was ignored, as the labels' size requires", path)
         else:
             sizes = f"{upright[1]}×{upright[0]}, labelled as {labelled[1]}×{labelled[0]}"
-            self.report("fault", "Images differ in size from their labels", f"{path} ({sizes})")
+            return "Images differ in size from their labels", sizes
+        return None
 
     def add_object(
         self,
@@ -134,13 +180,14 @@ class DatasetBuilder:
 
         Args:
             mask: polygons or RLE, in any of their forms.
-            box: x1, y1, x2, y2. Only used where there is no mask.
+            box: x1, y1, x2, y2. Where there is a mask, the mask's own box takes its place.
         """
         height, width = record["height"], record["width"]
-        if not (height and width):  # The image has been reported already.
+        if not height:
+            self._left_out[record["file_name"]].objects_left_out += 1
             return None
         if isinstance(mask, dict):
-            mask = normal_rle(mask, height, width)
+            mask = normal_rle(mask, height, width, box)
             box = rle_box(mask)
             self._check_rle(mask, where)
         elif mask:
@@ -151,20 +198,23 @@ class DatasetBuilder:
             box = self._lone_box(box, height, width, where)
         box = box and clip_box(box, height, width)
         if not box:
-            self.report("repair", "Objects with no area inside the image were left out", where)
+            message = "Objects with no area inside the image were left out"
+            self.report("repair", message, where, objects=1)
             return None
         if box[2] <= 1 and box[3] <= 1 and not isinstance(mask, dict):
             self._normalised.append(where)
         annotation: Annotation = {
             "category_id": class_index or 0,
             "bbox": box,
-            "bbox_mode": BoxMode.XYXY_ABS,
-            "iscrowd": int(crowd),
+            "bbox_mode": _XYXY,
+            "iscrowd": 1 if crowd else 0,
         }
         if mask:
             annotation["segmentation"] = mask
         if keypoints:
             annotation["keypoints"] = [float(value) for value in keypoints]
+            if not math.isfinite(sum(annotation["keypoints"])):
+                raise ValueError("its keypoints are not all finite")
         if class_index is None:
             record.setdefault("ignored", []).append(annotation)
         else:
@@ -196,8 +246,6 @@ class DatasetBuilder:
         """``sort_classes`` is for formats that have no list of classes."""
         self._check_rle(None)
         annotations = [a for record in self.records for a in record["annotations"]]
-        if not self.records:
-            self.report("fault", "No images were found", self.source)
         if len(self._normalised) > len(annotations) / 2:
             for where in self._normalised:
                 self.report(
@@ -205,10 +253,10 @@ class DatasetBuilder:
                 )
         classes = sorted(self._classes) if sort_classes else list(self._classes)
         if sort_classes:
-            moved = [classes.index(name) for name in self._classes]
+            place = {name: index for index, name in enumerate(classes)}
+            moved = [place[name] for name in self._classes]
             for annotation in annotations:
                 annotation["category_id"] = moved[annotation["category_id"]]
         ids = self._category_ids or {index + 1: index for index in range(len(classes))}
-        findings = list(self._findings.values())
         facts = self.metadata, named, semantic, self.benchmark
-        return Dataset(self.source, self.records, classes, ids, findings, *facts)
+        return Dataset(self.source, self.records, classes, ids, [], *facts)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .dataset import Dataset, Finding, annotation_area
+from .likeness import copies_among
 
 __all__ = ["object_sides", "summarize"]
 
@@ -43,6 +44,11 @@ def _observations(dataset: Dataset, counts: Counter) -> list[Finding]:
         "There are only boxes, so train a box model such as quick/panet_box": (
             [dataset.source] if counts and not masked else []
         ),
+        "Validation images that are in the training set too": (
+            copies_among(dataset.part("val").records, dataset.part("train").records)
+            if dataset.is_split
+            else []
+        ),
         "Classes without objects": [n for i, n in enumerate(dataset.classes) if not counts[i]],
         "Class names that differ only in case": [
             " and ".join(names) for names in spellings.values() if len(names) > 1
@@ -67,12 +73,13 @@ def summarize(dataset: Dataset) -> dict[str, Any]:
     objects = dataset.objects()
     counts = Counter(annotation["category_id"] for annotation in objects)
     findings = [*dataset.findings, *_observations(dataset, counts)]
+    marked = any("split" in record for record in dataset.records)
     sizes = np.sqrt(object_sides(dataset).prod(1))
     return {
         "source": dataset.source,
         "usable": all(finding.severity != "fault" for finding in findings),
         "images": len(dataset.records),
-        "splits": dict(Counter(r["split"] for r in dataset.records if "split" in r)),
+        "splits": dict(Counter(r.get("split", "train") for r in dataset.records)) if marked else {},
         "instances": len(objects),
         "masks": sum("segmentation" in annotation for annotation in objects),
         "crowd_regions": sum(len(r["annotations"]) for r in dataset.records) - len(objects),

@@ -38,6 +38,10 @@ class Record(TypedDict):
     split: NotRequired[str]  # "train" or "val", where the data says
     ignore_exif: NotRequired[bool]  # the labels were drawn on the pixels as stored
     ignored: NotRequired[list[Annotation]]  # regions where no detection counts against a model
+    void: NotRequired[
+        Any
+    ]  # RLE of the pixels that a semantic model neither learns nor is scored on
+    bad: NotRequired[bool]  # its file is missing or unusable, and a fault says so
     neg_category_ids: NotRequired[list[int]]  # LVIS: the classes known to be absent
     not_exhaustive_category_ids: NotRequired[list[int]]  # LVIS: the classes labelled in part
     instance_ids_file: NotRequired[str]  # Cityscapes: the map that its own scorer reads
@@ -51,6 +55,9 @@ class Finding:
     message: str
     count: int = 0
     examples: list[str] = field(default_factory=list)
+    files_left_out: int = 0
+    objects_left_out: int = 0
+    skippable: bool = False  # It is about bad images, which the user may choose to go on without.
 
     def __str__(self) -> str:
         more = (
@@ -58,7 +65,13 @@ class Finding:
             if self.count > len(self.examples)
             else ""
         )
-        return f"{self.message}: {'; '.join(self.examples)}{more}"
+        counts = {"file": self.files_left_out, "object": self.objects_left_out}
+        lost = " and ".join(f"{n:,} {kind}{'s' * (n > 1)}" for kind, n in counts.items() if n)
+        text = f"{self.message}: {'; '.join(self.examples)}{more}"
+        text += f" [{lost} left out]" if lost else ""
+        if self.skippable and self.severity == "fault":
+            text += ". To go on without them, add --skip-bad-images (DATASETS.SKIP_BAD_IMAGES)"
+        return text
 
 
 @dataclass
@@ -76,6 +89,8 @@ class Dataset:
     # Whose rules score it: "cityscapes", "lvis" (with metadata["class_frequency"], of "r", "c" and
     # "f") or "panoptic" (with metadata["is_thing"]). COCO's, if it is empty.
     benchmark: str = ""
+    # Where each split has a file of its own, the category_ids of that file.
+    split_ids: dict[str, dict[Any, int]] = field(default_factory=dict)
 
     @property
     def class_ids(self) -> list[Any]:
@@ -100,11 +115,17 @@ class Dataset:
     def with_records(self, records: list[Record]) -> "Dataset":
         return dataclasses.replace(self, records=records)
 
+    @property
+    def is_split(self) -> bool:
+        return len({record.get("split", "train") for record in self.records}) > 1
+
     def part(self, split: str) -> "Dataset":
         """The images that the data marks for ``split``; all of them if it is not split."""
-        if len({record.get("split", "train") for record in self.records}) < 2:
+        if not self.is_split:
             return self
-        return self.with_records([r for r in self.records if r.get("split", "train") == split])
+        records = [r for r in self.records if r.get("split", "train") == split]
+        ids = self.split_ids.get(split, self.category_ids)
+        return dataclasses.replace(self, records=records, category_ids=ids, split_ids={})
 
     def require_usable(self) -> "Dataset":
         faults = [f"\n  {finding}" for finding in self.findings if finding.severity == "fault"]

@@ -34,4 +34,5 @@ def labels_digest(dataset: Dataset, record: Record) -> str:
 
     objects = [text(dataset.classes[a["category_id"]], a) for a in record["annotations"]]
     objects += [text(None, region) for region in record.get("ignored", ())]
+    objects += [record["void"]["counts"]] if "void" in record else []
     return hashlib.sha256("\n".join(sorted(objects)).encode()).hexdigest()[:_LENGTH]

@@ -7,9 +7,12 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-__all__ = ["fold", "locate_images", "split_named"]
+from .partition import split_word
+
+__all__ = ["entry_named", "fold", "follow", "list_folder", "locate_images", "split_named"]
 
 _SAMPLE = 50
+_DEEPEST = 64
 
 
 def fold(name: str) -> str:
@@ -18,11 +21,8 @@ def fold(name: str) -> str:
 
 
 def split_named(path: Path) -> str | None:
-    """ "train", "val" or "test", if a part of this relative path is named for one."""
-    for part in path.parts:
-        if match := re.fullmatch(r"(train|val|test)(ing|id|idation)?[-_]?\d*", part.lower()):
-            return match[1]
-    return None
+    """ "train", "val" or "test", if a part of this relative path mentions one."""
+    return next(filter(None, map(split_word, path.parts)), None)
 
 
 def locate_images(
@@ -33,7 +33,7 @@ def locate_images(
     One folder is chosen for the whole list. Looking for each file by itself would quietly take
     ``train/1.jpg`` for a missing ``val/1.jpg``.
     """
-    listing = functools.cache(_listing)
+    listing = functools.cache(list_folder)
     parts = [name.replace("\\", "/").split("/") for name in names]
     home = annotation_file.parent
     others: list[Path] = []
@@ -51,11 +51,11 @@ def locate_images(
     return paths
 
 
-def _listing(folder: str) -> dict[str, str]:
+def list_folder(folder: str) -> dict[str, str]:
     """Each entry under its own name, and under its folded name if that is unambiguous."""
     try:
         entries = os.listdir(folder)
-    except OSError:
+    except (OSError, ValueError):
         return {}
     folded: dict[str, str] = {}
     for entry in entries:
@@ -64,11 +64,26 @@ def _listing(folder: str) -> dict[str, str]:
     return folded | {entry: entry for entry in entries}
 
 
+def entry_named(folder: Path, name: str) -> Path | None:
+    """A folder's entry of this name, in any letter case."""
+    if (folder / name).exists():
+        return folder / name
+    entry = list_folder(str(folder)).get(fold(name))
+    return folder / entry if entry else None
+
+
+def follow(folder: str, name: str, listing: Callable[[str], dict[str, str]]) -> str | None:
+    """The path that a name leads to from a folder, if it exists. ``listing`` is ``list_folder``."""
+    return _resolve(folder, name.replace("\\", "/").split("/"), listing)
+
+
 def _resolve(folder: str, parts: list[str], listing: Callable[[str], dict[str, str]]) -> str | None:
     """Follow a name from a folder, shedding leading parts that belong to another machine."""
     if not parts[0] and os.path.isfile("/".join(parts)):
         return "/".join(parts)
-    for start in range(len(parts)):
+    if len(parts) == 1 and (entry := listing(folder).get(parts[0])):
+        return f"{folder}/{entry}"
+    for start in range(max(len(parts) - _DEEPEST, 0), len(parts)):
         path = folder
         for part in parts[start:]:
             entries = listing(path)
@@ -97,7 +112,7 @@ def _choose_folder(
     if all(_resolve(str(home), name, listing) for name in sample):
         return home, []
     words = set(re.split(r"[\W_]+", fold(f"{home.name} {annotation_file.stem}")))
-    split = next(filter(None, (split_named(Path(word)) for word in sorted(words))), None)
+    split = split_word(annotation_file.stem) or split_word(home.name)
     for top in (home, home.parent):
         found = {}
         for folder in _folders(top, 2):

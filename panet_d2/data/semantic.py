@@ -25,6 +25,8 @@ def as_task(dataset: Dataset, *, semantic: bool) -> Dataset:
         )
     if not all("segmentation" in annotation for annotation in dataset.objects()):
         raise ValueError(f"{dataset.source} has boxes without masks; a semantic model needs masks")
+    if dataset.benchmark == "panoptic":  # Its pixels outside every segment are void.
+        return dataclasses.replace(dataset, semantic=True)
     classes = list(dict.fromkeys([BACKGROUND, *dataset.classes]))
     moved = [classes.index(name) for name in dataset.classes]
     records: list[Any] = [
@@ -36,15 +38,20 @@ def as_task(dataset: Dataset, *, semantic: bool) -> Dataset:
         }
         for record in dataset.records
     ]
-    ids = {own: moved[index] for own, index in dataset.category_ids.items()}
-    ids |= {} if 0 in ids.values() else {-1 if 0 in ids else 0: 0}
+
+    def moved_ids(own_ids: dict[Any, int]) -> dict[Any, int]:
+        ids = {own: moved[index] for own, index in own_ids.items()}
+        return ids if 0 in ids.values() else ids | {-1 if 0 in ids else 0: 0}
+
     return dataclasses.replace(
         dataset,
         records=records,
         classes=classes,
-        category_ids=ids,
+        category_ids=moved_ids(dataset.category_ids),
         metadata={**dataset.metadata, BACKGROUND: 0},
         semantic=True,
+        benchmark="" if dataset.benchmark == "lvis" else dataset.benchmark,
+        split_ids={split: moved_ids(ids) for split, ids in dataset.split_ids.items()},
     )
 
 
@@ -55,7 +62,8 @@ def _blank(size: Iterable[int], value: int, void: int) -> np.ndarray:
 def label_map(record: Record, void: int, background: int | None = None) -> np.ndarray:
     """(H, W) class indices. Where objects overlap, the smaller one shows."""
     size = record["height"], record["width"]
-    regions = [(void, a) for a in record.get("ignored", ())]
+    regions: list[tuple[int, Any]] = [(void, a) for a in record.get("ignored", ())]
+    regions += [(void, {"segmentation": record["void"]})] if "void" in record else []
     regions += [
         (a["category_id"], a) for a in sorted(record["annotations"], key=annotation_area)[::-1]
     ]

@@ -8,7 +8,8 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from .dataset import Dataset
 from .formats import read_dataset
-from .holdout import Cut, hold_out
+from .holdout import Cut, hold_out, hold_out_by_name
+from .likeness import copies_among
 from .merge import merge_datasets
 from .semantic import as_task
 
@@ -38,7 +39,8 @@ def read_checked(source: str, masks: str = "", *, skip_bad_images: bool = False)
     """Read a dataset, raise on a fault, and log the other findings."""
     dataset = read_dataset(source, masks, skip_bad_images=skip_bad_images).require_usable()
     for finding in dataset.findings:
-        logger.info("%s", finding)
+        lossy = finding.skippable or (finding.severity == "repair" and finding.objects_left_out)
+        logger.log(logging.WARNING if lossy else logging.INFO, "%s", finding)
     return dataset
 
 
@@ -61,26 +63,49 @@ def read_splits(cfg: CfgNode, cut: Cut = hold_out) -> Splits:
     names = cfg.DATASETS
     if not names.TRAIN:
         raise ValueError("There is no training data: give --data, or set DATASETS.TRAIN")
-    whole = read_sets(cfg, "TRAIN")
+    sets = list(read_sets(cfg, "TRAIN").values())
     val = {name: dataset.part("val") for name, dataset in read_sets(cfg, "TEST").items()}
-    train = merge_datasets({f"#{name}": data.part("train") for name, data in whole.items()})
+    # In format 1, several training sets had one holdout, even if they came with their own splits.
+    own_splits = len(sets) == 1 or cut is not hold_out_by_name
+    if names.TEST or not names.HOLDOUT or not own_splits:
+        sets = [dataset.part("train") for dataset in sets]
+    unsplit = [record for dataset in sets if not dataset.is_split for record in dataset.records]
+    for record in unsplit:
+        record.pop("split", None)
+    whole = merge_datasets(sets)
+    train = whole.part("train")
     if not names.TEST and names.HOLDOUT:
-        if len(whole) == 1 and len(train.records) < len(whole[names.TRAIN[0]].records):
-            val = {"val": whole[names.TRAIN[0]].part("val")}
+        held = whole.part("val").records if whole.is_split else []
+        if held:
             logger.info("Validating on the data's own validation split")
-        else:
-            train, val["holdout"] = cut(train, names.HOLDOUT)
+        if unsplit:
+            rest, holdout = cut(train.with_records(unsplit), names.HOLDOUT)
             logger.info(
-                "No validation data was given: %d images are held out", len(val["holdout"].records)
+                "No validation data was given: %d images are held out", len(holdout.records)
             )
+            gone = set(map(id, unsplit)) - set(map(id, rest.records))
+            train = train.with_records([r for r in train.records if id(r) not in gone])
+            val = {"holdout": holdout.with_records(held + holdout.records)}
+        else:
+            val = {"val": whole.part("val")}
     if not train.objects():
         raise ValueError(f"{train.source} has no objects to learn from")
-    trained_on = {record["file_name"] for record in train.records}
     for dataset in val.values():
         match_classes(train.classes if train.named else [], dataset, warn=True)
-        if shared := sum(record["file_name"] in trained_on for record in dataset.records):
-            logger.warning("%d validation images are also trained on, which inflates AP", shared)
+        _warn_of_flaws(train, dataset)
     return Splits(train, val)
+
+
+def _warn_of_flaws(train: Dataset, val: Dataset) -> None:
+    if leaked := copies_among(val.records, train.records):
+        message = "%d validation images are also trained on, which inflates AP; one is %s"
+        logger.warning(message, len(leaked), leaked[0])
+    learnt, scored = ({d.classes[a["category_id"]] for a in d.objects()} for d in (train, val))
+    if unlearnt := sorted(scored.intersection(train.classes) - learnt):
+        logger.warning("No training image has these classes, so they score 0: %s", unlearnt)
+    if train.named and val.named and (unscored := sorted(learnt - scored)):
+        message = "No validation image has these %d classes, so they are not scored: %s"
+        logger.info(message, len(unscored), ", ".join(unscored[:10]))
 
 
 def match_classes(classes: list[str], dataset: Dataset, *, warn: bool = False) -> list[int | None]:

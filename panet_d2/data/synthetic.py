@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from ..layers.rle import from_label_map
+from .shapes import rle_box
 
 __all__ = ["generate_shapes"]
 
@@ -41,9 +42,10 @@ def generate_shapes(
         for number, mask in from_label_map(labels):
             if number:
                 ids = {"id": len(annotations) + 1, "image_id": image_id}
-                annotations.append(
-                    {**ids, "category_id": int(kinds[number - 1]) + 1, "segmentation": mask}
-                )
+                ids["category_id"] = int(kinds[number - 1]) + 1
+                x0, y0, x1, y1 = rle_box(mask)
+                extent = {"bbox": [x0, y0, x1 - x0, y1 - y0], "area": int((labels == number).sum())}
+                annotations.append({**ids, **extent, "iscrowd": 0, "segmentation": mask})
     content = {
         "info": {"description": "Generated shapes"},
         "categories": [{"id": i, "name": name} for i, name in enumerate(_CORNERS, start=1)],

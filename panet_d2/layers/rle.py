@@ -22,7 +22,9 @@ __all__ = [
     "from_patch",
     "paint",
     "rectangles",
+    "subtract",
     "to_rle",
+    "union",
 ]
 
 Rle = dict[str, Any]
@@ -63,6 +65,17 @@ def from_patch(patch: np.ndarray, left: int, top: int, height: int, width: int) 
     """The mask of an image that is empty but for this boolean patch."""
     x, y = np.nonzero(np.diff(patch.T, axis=1, prepend=False, append=False))
     return from_edges((x + left) * height + y + top, height, width)
+
+
+def union(rles: Sequence[Rle]) -> Rle:
+    return _as_text(mask_util.merge(list(rles)))  # type: ignore[arg-type]
+
+
+def subtract(rle: Rle, other: Rle) -> Rle:
+    """The pixels of the first mask that are not in the second."""
+    edges = np.cumsum(decode_counts([other])[0])
+    outside = from_edges(np.concatenate([[0], edges]), *other["size"])
+    return _as_text(mask_util.merge([rle, outside], intersect=True))  # type: ignore[list-item]
 
 
 def from_label_map(labels: np.ndarray) -> Iterator[tuple[int, Rle]]:

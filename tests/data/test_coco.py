@@ -6,7 +6,7 @@ from helpers import edit_coco
 
 from panet_d2 import files, read_dataset
 from panet_d2.data.dataset import annotation_area
-from panet_d2.data.holdout import hold_out
+from panet_d2.data.holdout import hold_out, hold_out_by_name
 
 SQUARE = [10, 10, 50, 10, 50, 50, 10, 50]
 
@@ -20,7 +20,6 @@ def every(**changes):
 
 
 HARMLESS = {
-    "wrong boxes": every(bbox=[0.1, 0.1, 0.9, 0.9], area=0),
     "crowd flag on all": every(iscrowd=1),
     "crowd flag from CVAT": first(iscrowd=1, attributes={"occluded": False}),
     "one id": every(id=0),
@@ -40,7 +39,7 @@ FAULTS = {
         segmentation={"size": [96, 128], "counts": "12"}
     ),
     "annotation 1 .a polygon needs": first(segmentation=[[1, 2, 3, 4, 5, 6, 7]]),
-    "annotation 1 .'bbox' is missing": first(segmentation=[]),
+    "annotation 1 .it has no mask, and its bbox is None": first(segmentation=[], bbox=None),
     "between 0 and 1": every(segmentation=[[0.1, 0.1, 0.5, 0.1, 0.5, 0.6]]),
     "x1, y1, x2, y2": every(segmentation=[], bbox=[70, 50, 120, 90]),
     "Duplicate image ids": lambda c: c["images"][1].update(id=1),
@@ -107,14 +106,15 @@ def test_the_size_limit(data, monkeypatch):
         read_dataset(data)
 
 
-def test_holding_out_ignores_order_and_keeps_copies_together(data):
+@pytest.mark.parametrize("cut", [hold_out, hold_out_by_name])
+def test_holding_out_ignores_order_and_keeps_copies_together(data, cut):
     dataset = read_dataset(data)
     dataset.records = [
         {**dataset.records[0], "file_name": f"photo{i // 3}_jpg.rf.{i}.jpg"} for i in range(60)
     ]
     train, val = (
-        {r["file_name"].split(".")[0] for r in part.records} for part in hold_out(dataset, 0.2)
+        {r["file_name"].split(".")[0] for r in part.records} for part in cut(dataset, 0.2)
     )
     assert (len(train), len(val)) == (16, 4)
-    backwards = hold_out(dataset.with_records(dataset.records[::-1]), 0.2)[1]
+    backwards = cut(dataset.with_records(dataset.records[::-1]), 0.2)[1]
     assert {record["file_name"].split(".")[0] for record in backwards.records} == val

@@ -1,27 +1,25 @@
-"""One reader for each format, and the choice between them."""
+"""One reader for each format, and the way from a user's path to them."""
 
 import os
+from collections import defaultdict
 from pathlib import Path
 
 from detectron2.data import DatasetCatalog
 
-from ...files import paused_gc
+from ...files import paused_gc, read_json
 from ..dataset import Dataset
 from ..images import is_image, list_files
-from ..locate import split_named
+from ..inventory import Inventory
 from ..merge import merge_datasets
-from .cityscapes import is_instance_map, read_cityscapes
 from .coco import read_coco
-from .label_maps import read_label_maps
-from .labelme import read_labelme
+from .label_maps import read_with_masks
+from .labelme import is_labelme, read_labelme
+from .recognise import coco_files, reader_for, refusal, yolo_label_files
 from .registered import read_registered
-from .semantic import read_semantic, semantic_layout
-from .voc import read_voc
-from .yolo import label_file, read_yolo
+from .voc import is_image_set, read_voc, xml_root
+from .yolo import has_yolo_lines, read_yolo
 
 __all__ = ["coco_files", "read_dataset"]
-
-_PEEK_BYTES = 1 << 16
 
 
 def read_dataset(
@@ -29,75 +27,92 @@ def read_dataset(
 ) -> Dataset:
     """Read a registered name, an annotation file or a folder. Faults are listed, not raised.
 
+    Every file and object is either in the result or counted in one of its findings.
+
     Args:
         masks: a folder of label maps for the images in ``source``.
+        skip_bad_images: leave out images that are missing or unusable, which are otherwise faults.
     """
+    inventory = Inventory(skip_bad_images=skip_bad_images)
+    registered, path = str(source) in DatasetCatalog, _absolute(source)
+    if not (registered or os.path.exists(path)):
+        raise ValueError(f"{source} is not a file, a folder or a registered dataset")
     with paused_gc():
-        if str(source) in DatasetCatalog:
-            return read_registered(str(source))
-        path = Path(os.path.abspath(os.path.expanduser(source)))
-        if not path.exists():
-            raise ValueError(f"{source} is not a file, a folder or a registered dataset")
-        if path.is_dir():
-            return read_label_maps(path, Path(masks).absolute()) if masks else _read_folder(path)
-        if path.suffix.lower() == ".txt" and path.parent.parent.name == "ImageSets":
-            return read_voc(path.parents[2], list_files(path.parents[2]), listed=path)
-        if path.suffix.lower() in (".yaml", ".yml"):
-            return read_yolo(path)
-        return read_labelme(path, [path]) if _mentions(path, b'"shapes"') else read_coco(path)
+        if not registered and path.is_dir():
+            files = inventory.list_files(path, splits=True)
+            if masks:
+                dataset = read_with_masks(path, files, _absolute(masks), inventory)
+            else:
+                dataset = _read_folder(path, files, inventory)
+        else:
+            if masks:
+                inventory.report("note", "Label maps were not read: the data has its own", masks)
+            if registered:
+                dataset = read_registered(str(source), inventory)
+            else:
+                dataset = _read_file(path, inventory)
+    if not dataset.records:
+        inventory.report("fault", "No images were found", dataset.source)
+    dataset.findings = inventory.close()
+    return dataset
 
 
-def _mentions(path: Path, *words: bytes) -> bool:
-    with path.open("rb") as file:
-        start = file.read(_PEEK_BYTES)
-    return any(word in start for word in words)
+def _absolute(path: str | Path) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
-def coco_files(folder: Path) -> list[Path]:
-    """The JSON files in a folder, or in its ``annotations``, that look like COCO datasets."""
-    files = [*folder.iterdir(), *folder.glob("[aA]nnotations/*")]
-    return sorted(
-        path
-        for path in files
-        if path.suffix.lower() == ".json"
-        and not path.name.startswith(".")
-        and _mentions(path, b'"images"', b'"annotations"', b'"categories"')
-        and not _mentions(path, b'"shapes"')
-    )
+def _read_file(path: Path, inventory: Inventory) -> Dataset:
+    if is_image_set(path):
+        return read_voc(path, list_files(path.parents[2]), inventory)
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return read_yolo(path, [], inventory)
+    if root := xml_root(path):
+        if root != "annotation":
+            raise refusal(path.parent, [path])
+        return read_voc(path, _with_namesakes(path), inventory)
+    content = read_json(path)
+    if is_labelme(content):
+        return read_labelme(path, _with_namesakes(path), inventory)
+    return read_coco(path, inventory, content=content)
 
 
-def _read_folder(folder: Path) -> Dataset:
-    if found := coco_files(folder):
-        if len(found) > 1:
-            names = ", ".join(str(path) for path in found)
-            raise ValueError(f"{folder} holds several COCO files; name the one to use: {names}")
-        return read_coco(found[0])
-    files = list_files(folder)
-    if any(map(is_instance_map, files)):
-        return read_cityscapes(folder, files)
-    parts = {split_named(Path(child.name)): child for child in folder.iterdir() if child.is_dir()}
-    labelled_by_text = any(label_file(path).is_file() for path in files if is_image(path))
-    if "train" in parts and "val" in parts and not labelled_by_text:
-        return merge_datasets({split: _read_folder(parts[split]) for split in ("train", "val")})
-    texts = [path for path in files if path.suffix.lower() == ".json"]
-    if any(_mentions(path, b'"shapes"') for path in texts):
-        return read_labelme(folder, files)
-    if any(path.suffix.lower() == ".xml" for path in files):
-        return read_voc(folder, files)
-    if labelled_by_text:
-        return read_yolo(folder)
-    if layout := semantic_layout(folder):
-        return read_semantic(*layout)
-    if (folder / "images").is_dir() and (folder / "labels").is_dir():
-        raise ValueError(
-            f"{folder} needs a classes.txt if its label values are classes. If they are objects, "
-            f"name {folder / 'images'} as the data and {folder / 'labels'} as --masks"
-        )
-    if (folder / "images").is_dir() and (folder / "masks").is_dir():
-        return read_label_maps(folder / "images", folder / "masks")
-    if len(texts) == 1:
-        return read_coco(texts[0])
-    raise ValueError(
-        f"No annotations found in {folder}. It must hold COCO JSON, LabelMe, YOLO, Pascal VOC or "
-        "Cityscapes files; for label-map images, name their folder with --masks (DATASETS.MASKS)"
-    )
+def _with_namesakes(path: Path) -> list[Path]:
+    return [
+        path,
+        *(p for p in sorted(path.parent.iterdir()) if p.stem == path.stem and is_image(p)),
+    ]
+
+
+def _read_folder(folder: Path, files: list[Path], inventory: Inventory) -> Dataset:
+    if parts := _read_split_folders(folder, files, inventory):
+        return merge_datasets(parts)
+    if reader := reader_for(folder, files):
+        return reader(inventory)
+    raise refusal(folder, files)
+
+
+def _read_split_folders(folder: Path, files: list[Path], inventory: Inventory) -> list[Dataset]:
+    """The training and validation folders, where each is a dataset by itself and none is outside.
+
+    Each then has its own format and its own classes.
+    """
+    splits, inside = inventory.partition.folders, defaultdict(list)
+    if not splits:
+        return []
+    for path in files:
+        inside[inventory.partition.folder_of(path)].append(path)
+    # The splits of a YOLO set share one file, which may name other folders.
+    if reader_for(folder, inside.pop(None, [])) or any(
+        map(has_yolo_lines, yolo_label_files(files))
+    ):
+        return []
+    parts = sorted((p for p in inside if p and splits[p] != "test"), key=lambda p: (splits[p], p))
+    readers = {part: reader_for(part, inside[part]) for part in parts}
+    if not any(readers.values()):
+        return []
+    for part in (part for part in parts if not readers[part]):
+        if any(map(is_image, inside[part])) and not any(
+            readers[p] for p in parts if splits[p] == splits[part]
+        ):
+            raise refusal(part, inside[part])
+    return [reader(inventory) for reader in readers.values() if reader]

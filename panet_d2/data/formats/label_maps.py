@@ -1,77 +1,150 @@
 """Images with label maps: 0 is background, and every other value is one object."""
 
 import re
-from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
-import cv2
 import numpy as np
 
-from ...layers.rle import from_label_map
+from ...layers.rle import Rle, from_label_map
 from ...progress import progress_bar
+from ..binary_masks import Mask, are_binary, are_inverted, as_mask, on_black, separate_regions
 from ..builder import DatasetBuilder
 from ..dataset import Dataset
-from ..images import is_image, list_files
+from ..images import is_image
+from ..inventory import Inventory
 from ..label_files import read_label_map
-from ..locate import fold, split_named
+from ..locate import fold
+from ..pairing import folded_stem, pair_by_name
 
-__all__ = ["pair_with_maps", "read_label_maps"]
+__all__ = ["maps_beside_images", "pair_with_maps", "read_label_maps", "read_with_masks"]
 
-_ENDING = re.compile(r"[-_.](masks?|labels?|seg|instances?|gt|l)$")
+_MAP_WORDS = r"cp_masks|masks?|labels?|seg|segmentation|instances?|gt"
+_MAP_MARK = re.compile(rf"[-_. ]({_MAP_WORDS}|l)$|^(masks?|labels?|gt)([-_ ]|(?=\d)|$)")
+_IMAGE_MARK = re.compile(r"[-_. ](img|image|raw)$|^(img|image|raw)([-_ ]|(?=\d)|$)")
+# What Cellpose writes beside its masks.
+_BY_PRODUCT = re.compile(r"_(flows(_cp\w*)?|cp_output|outlines(_cp\w*)?|dp(_cp\w*)?|cellprob\w*)$")
+
+
+def _marked_name(label_map: Path) -> str:
+    return _MAP_MARK.sub("", folded_stem(label_map), count=1)
+
+
+def _pairs(images: Sequence[Path], maps: Sequence[Path]) -> dict[Path, list[Path]]:
+    return pair_by_name(
+        images,
+        maps,
+        (folded_stem, _marked_name),
+        (lambda image: fold(image.name), _marked_name),
+        (
+            lambda image: _IMAGE_MARK.sub("", folded_stem(image), count=1),
+            lambda label_map: _IMAGE_MARK.sub("", _marked_name(label_map), count=1),
+        ),
+    )
+
+
+def maps_beside_images(files: Sequence[Path]) -> tuple[list[Path], list[Path]] | None:
+    """The images and the maps, where their names tell them apart: ``a.tif``, ``a_masks.tif``."""
+    pictures = [p for p in files if is_image(p) and not _BY_PRODUCT.search(folded_stem(p))]
+    maps = [path for path in pictures if _MAP_MARK.search(folded_stem(path))]
+    images = sorted(set(pictures) - set(maps))
+    return (images, maps) if _pairs(images, maps) else None
 
 
 def pair_with_maps(
-    builder: DatasetBuilder, source: Path, masks: Path
-) -> list[tuple[Path, Path, str | None]]:
-    """Each image outside the test split, with its label map and its split."""
-    if not masks.is_dir():
-        raise ValueError(f"The folder of label maps {masks} does not exist")
-    maps = defaultdict(list)
-    for path in list_files(masks):
-        if path.suffix.lower() in (".png", ".tif", ".tiff", ".bmp"):
-            stem = fold(path.stem)
-            if masks != source or _ENDING.search(stem):
-                for name in {stem, _ENDING.sub("", stem)}:
-                    maps[name].append(path)
-    taken = {path for paths in maps.values() for path in paths}
-    pairs = []
-    for image in list_files(source):
-        split = split_named(image.relative_to(source))
-        if is_image(image) and image not in taken and split != "test":
-            found = maps.get(fold(image.stem)) or maps.get(fold(image.name)) or []
-            # Equal names in several folders are told apart by the folders' own names.
-            shared = [len(set(p.relative_to(masks).parts[:-1]) & set(image.parts)) for p in found]
-            found = [p for p, count in zip(found, shared, strict=True) if count == max(shared)]
-            if len(found) == 1:
-                pairs.append((image, found[0], split))
-            else:
-                problem = "several label maps" if found else "no label map"
-                builder.report("fault", f"Images with {problem} in {masks}", image)
+    builder: DatasetBuilder, images: Sequence[Path], maps: Sequence[Path], *, shared: bool = False
+) -> list[tuple[Path, Path]]:
+    """Each image outside the test set, with its label map.
+
+    Args:
+        shared: the maps may serve other sets too, so one without an image is no fault.
+    """
+    found, pairs = _pairs(images, maps), []
+    for image in images:
+        own = found.get(image, [])
+        if builder.sets_aside(image, *own):
+            continue
+        if len(own) == 1:
+            pairs.append((image, own[0]))
+        elif own:
+            names = " and ".join(map(str, own))
+            builder.bad_image("Images with several label maps", image, *own, cause=names)
+        else:
+            builder.bad_image("Images with no label map", image)
+    paired = {path for own in found.values() for path in own}
+    for path in (path for path in maps if path not in paired and not builder.sets_aside(path)):
+        if shared:
+            builder.report("note", "Label maps of other images were left out", path, files=[path])
+        else:
+            builder.bad_image("Image files are missing", path, cause="this label map has none")
     return pairs
 
 
-def read_label_maps(source: Path, masks: Path) -> Dataset:
-    builder = DatasetBuilder(source)
-    index, pairs = builder.add_class("object"), pair_with_maps(builder, source, masks)
-    binary = all(_is_binary(path) for _, path, _ in pairs)
-    for image, path, split in progress_bar(pairs, "label maps"):
+def read_with_masks(source: Path, files: list[Path], masks: Path, inventory: Inventory) -> Dataset:
+    """The images among ``files``, with the label maps in a folder that the user has named."""
+    if not masks.is_dir():
+        raise ValueError(f"The folder of label maps {masks} does not exist")
+    maps = list(filter(is_image, inventory.list_files(masks)))
+    images = sorted(set(filter(is_image, files)) - set(maps))
+    if source.is_relative_to(masks):
+        images, maps = maps_beside_images(files) or (list(filter(is_image, files)), [])
+    return read_label_maps(source, images, maps, inventory, shared=not masks.is_relative_to(source))
+
+
+def read_label_maps(
+    source: Path, images: list[Path], maps: list[Path], inventory: Inventory, shared: bool = False
+) -> Dataset:
+    builder = DatasetBuilder(source, inventory)
+    index = builder.add_class("object")
+    # How a map of one level is meant depends on the whole set, so those are decoded twice.
+    regions: dict[Path, list[tuple[int, Rle]]] = {}
+    masks: dict[Path, Mask] = {}
+    pairs = []
+    for image, path in progress_bar(pair_with_maps(builder, images, maps, shared=shared), "maps"):
+        try:
+            labels, ground = on_black(read_label_map(path))
+            if mask := as_mask(labels):
+                masks[path] = mask
+            else:
+                regions[path] = list(from_label_map(labels))
+        except ValueError as error:
+            builder.bad_image("Label maps are unreadable", path, image, cause=error)
+            continue
+        if ground:
+            message = "Label maps have no 0, so the value round their border is the background"
+            builder.report("repair", message, f"{path} (value {ground})")
+        pairs.append((image, path))
+    others = sum(any(value for value, _ in found) for found in regions.values())
+    binary = are_binary(list(masks.values()), others)
+    inverted = dict(zip(masks, are_inverted(list(masks.values())), strict=True))
+    for image, path in progress_bar(pairs, "label maps"):
         with builder.reading(path):
-            labels = read_label_map(path)
-            if binary:
-                count, labels = cv2.connectedComponents((labels > 0).astype(np.uint8))
-                if count > 2:
-                    builder.report("repair", "Binary masks were split into connected regions", path)
-            record = builder.add_image(image, size=(len(labels), labels.shape[1]), split=split)
-            for value, mask in from_label_map(labels):
+            found = regions.get(path)
+            if found is None or binary:
+                labels, mask = on_black(read_label_map(path))[0], masks.get(path)
+                if binary or (mask and mask.certain):
+                    labels = _objects(builder, path, labels, mask, inverted.get(path, False))
+                found = list(from_label_map(labels))
+            record = builder.add_image(image, path, size=found[0][1]["size"])
+            for value, rle in found:
                 if value:
                     where = f"{path.name}, value {value}"
-                    builder.add_object(record, index if value > 0 else None, where, mask=mask)
+                    builder.add_object(record, index if value > 0 else None, where, mask=rle)
     return builder.finish(named=False)
 
 
-def _is_binary(path: Path) -> bool:
-    try:
-        labels = read_label_map(path)
-    except ValueError:
-        return True  # It is reported when its turn comes.
-    return bool(((labels == 0) | (labels == labels.max())).all())
+def _objects(
+    builder: DatasetBuilder, path: Path, labels: np.ndarray, mask: Mask | None, inverted: bool
+) -> np.ndarray:
+    """A value for each object of a binary mask."""
+    if mask:
+        labels = mask.pixels(labels) != inverted
+        if mask.unclean:
+            message = "Binary masks with stray values or soft edges were cut at half their level"
+            builder.report("repair", message, path)
+        if inverted:
+            builder.report("repair", "Binary masks were read as black objects on white", path)
+    labels = separate_regions(labels)
+    if labels.max() > 1:
+        builder.report("repair", "Binary masks were split into connected regions", path)
+    return labels

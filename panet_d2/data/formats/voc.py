@@ -1,81 +1,181 @@
 """Pascal VOC: one XML file of boxes an image, and masks in ``SegmentationObject``."""
 
+import re
+from collections import defaultdict
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ...files import read_text
-from ...layers.rle import from_label_map
-from ..builder import DatasetBuilder
-from ..dataset import Dataset
-from ..images import is_image, list_files
-from ..label_files import read_label_map
-from ..locate import fold, locate_images
+import numpy as np
 
-__all__ = ["read_voc"]
+from ...files import read_bytes, read_text
+from ...layers.rle import Rle, from_bitmap, from_label_map
+from ...progress import progress_bar
+from ..builder import DatasetBuilder
+from ..dataset import Dataset, Record
+from ..images import is_image, list_files
+from ..inventory import Inventory
+from ..label_files import read_label_map
+from ..locate import fold
+from ..pairing import ImageFinder, folded_stem, pair_by_name
+from ..partition import listed_splits
+from .label_maps import pair_with_maps
+from .semantic import read_classes
+
+__all__ = ["is_image_set", "maps_in", "read_voc", "read_voc_maps", "xml_root"]
 
 _VOID = 255
+_PEEK_BYTES = 1 << 14
+_LISTS = {"train.txt": "train", "val.txt": "val", "test.txt": "test"}
 
 
-def read_voc(source: Path, files: list[Path], listed: Path | None = None) -> Dataset:
-    """``listed`` is a file of ``ImageSets``, which then says which images to read."""
-    builder = DatasetBuilder(source)
-    root = source.parent if source.name.lower() == "annotations" else source
-    images, maps = {}, {}
-    for path in filter(is_image, files if root == source else list_files(root)):
-        if path.parent.name == "SegmentationObject":
-            maps[fold(path.stem)] = path
-        elif not path.parent.name.startswith("Segmentation"):
-            images[fold(path.stem)] = images[str(path.with_suffix(""))] = path
-    labels = {path: path.stem for path in files if path.suffix.lower() == ".xml"}
-    present, held_out = set(labels.values()), set() if listed else _image_set(root, "val")
-    wanted = _names(listed) if listed else present - _image_set(root, "test") or present
-    for name in sorted(wanted - present):
-        builder.report("fault", "Listed images have no XML file", name)
-    for path in (path for path, name in labels.items() if name in wanted):
+def xml_root(path: Path) -> str | None:
+    """The name of the outermost element, which is ``annotation`` in VOC; None if there is none."""
+    parser: ElementTree.XMLPullParser = ElementTree.XMLPullParser(["start"])
+    try:
+        with path.open("rb") as file:
+            parser.feed(file.read(_PEEK_BYTES).lstrip())
+        return next(_plain_tag(event[1]) for event in parser.read_events())  # type: ignore[arg-type,misc]
+    except (ElementTree.ParseError, StopIteration, OSError, ValueError, LookupError):
+        return None
+
+
+def _plain_tag(element: ElementTree.Element) -> str:
+    return element.tag.rpartition("}")[2].lower()
+
+
+def _parse(path: Path) -> ElementTree.Element:
+    try:
+        root = ElementTree.fromstring(read_bytes(path).lstrip())
+    except ElementTree.ParseError as error:
+        raise ValueError(f"not valid XML: {error}") from error
+    for element in root.iter():
+        element.tag = _plain_tag(element)
+    return root
+
+
+def is_image_set(path: Path) -> bool:
+    return path.suffix.lower() == ".txt" and fold(path.parent.parent.name) == "imagesets"
+
+
+def maps_in(files: list[Path], kind: str) -> list[Path]:
+    """Those in SegmentationObject or SegmentationClass. Older LabelMe adds PNG to these names."""
+    folders = (f"segmentation{kind}", f"segmentation{kind}png")
+    return [path for path in files if path.parent.name.lower() in folders and is_image(path)]
+
+
+def _photos(files: list[Path]) -> list[Path]:
+    drawn = re.compile("segmentation|annotations?visualization")
+    return [p for p in files if is_image(p) and not drawn.match(p.parent.name.lower())]
+
+
+def read_voc(source: Path, files: list[Path], inventory: Inventory) -> Dataset:
+    """``source`` may be a file of ``ImageSets``, which then says which images to read."""
+    builder, listed = DatasetBuilder(source, inventory), is_image_set(source)
+    labels = [path for path in files if path.suffix.lower() == ".xml"]
+    if source.name.lower() == "annotations":
+        files = list_files(source.parent)
+    finder = ImageFinder(labels, _photos(files))
+    maps = pair_by_name(labels, maps_in(files, "object"))
+    splits = {} if listed else _image_sets(builder, files)
+    if listed:
+        inventory.use(source)
+        wanted = _names(source)
+        labels = [path for path in labels if folded_stem(path) in wanted]
+        for name in sorted(wanted - set(map(folded_stem, labels))):
+            builder.bad_image("Listed images have no XML file", name)
+    for path in progress_bar(labels, "label files"):
+        split = "" if listed else splits.get((path.parent.parent, folded_stem(path)))
+        own = [path, *maps.get(path, ())]
         with builder.reading(path):
-            try:
-                tree = ElementTree.parse(path).getroot()
-            except ElementTree.ParseError as error:
-                raise ValueError(f"not valid XML: {error}") from error
-            image = images.get(str(path.with_suffix(""))) or images.get(fold(path.stem))
-            record = builder.add_image(
-                image or locate_images([tree.findtext("filename") or f"{path.stem}.jpg"], path)[0],
-                size=(tree.findtext("size/height"), tree.findtext("size/width")),
-                split="val" if path.stem in held_out else "train",
-            )
-            objects, masks = tree.findall("object"), {}
-            if label_map := maps.get(fold(path.stem)):
-                masks = dict(from_label_map(read_label_map(label_map)))
-                if stray := set(masks) - {_VOID, *range(len(objects) + 1)}:
-                    raise ValueError(
-                        f"{label_map} has value {min(stray)}, which is no object's number"
-                    )
+            root = _parse(path)
+            if root.tag != "annotation":
+                continue
+            image = finder.anywhere(path, root.findtext("filename") or "")
+            size = [root.findtext(f"size/{side}", "").strip() for side in ("height", "width")]
+            record = builder.add_image(image, *own, size=size, split=split)
+            objects = root.findall("object")
+            masks = _masks(record, own[1], len(objects)) if own[1:] and record["height"] else {}
             for number, node in enumerate(objects, start=1):
-                where = f"{path.name}, object {number}"
-                with builder.reading(where):
-                    x0, y0, x1, y1 = (
-                        float(node.findtext(f"bndbox/{side}", "nan"))
-                        for side in ("xmin", "ymin", "xmax", "ymax")
-                    )
-                    index = builder.add_class(node.findtext("name", ""))
-                    # VOC counts pixels from 1 and includes both ends.
-                    before = len(record["annotations"])
-                    box = [x0 - 1, y0 - 1, x1, y1]
-                    builder.add_object(record, index, where, mask=masks.get(number), box=box)
-                    if (
-                        node.findtext("difficult", "").strip() == "1"
-                        and len(record["annotations"]) > before
-                    ):
-                        record["annotations"][-1]["difficult"] = True
+                _add_object(
+                    builder, record, node, masks.get(number), f"{path.name}, object {number}"
+                )
     return builder.finish(sort_classes=True)
 
 
+def _masks(record: Record, path: Path, objects: int) -> dict[int, Rle]:
+    labels = read_label_map(path)
+    if labels.shape != (record["height"], record["width"]):
+        raise ValueError(f"{path} differs in size from its image")
+    masks = dict(from_label_map(labels))
+    if stray := set(masks) - {_VOID, *range(objects + 1)}:
+        raise ValueError(f"{path} has value {min(stray)}, which is no object's number")
+    if _VOID in masks and objects < _VOID:
+        record["void"] = masks[_VOID]
+    return masks
+
+
+def _add_object(
+    builder: DatasetBuilder, record: Record, node: ElementTree.Element, mask: Rle | None, where: str
+) -> None:
+    with builder.reading(where, objects=1):
+        x0, y0, x1, y1 = (
+            float(node.findtext(f"bndbox/{side}", "nan"))
+            for side in ("xmin", "ymin", "xmax", "ymax")
+        )
+        index = builder.add_class(node.findtext("name", "")) if record["height"] else None
+        # VOC counts pixels from 1 and includes both ends.
+        added = builder.add_object(record, index, where, mask=mask, box=[x0 - 1, y0 - 1, x1, y1])
+        if added and node.findtext("difficult", "").strip().lower() in ("1", "true"):
+            added["difficult"] = True
+
+
+def read_voc_maps(
+    source: Path, files: list[Path], class_list: Path, inventory: Inventory
+) -> Dataset:
+    """VOC's layout with no XML, as LabelMe exports it: an object's class is in the other map."""
+    builder, (names, _) = DatasetBuilder(source, inventory), read_classes(class_list)
+    inventory.use(class_list)
+    class_of = {value: builder.add_class(name, value) for value, name in names.items() if value}
+    splits, maps = _image_sets(builder, files), maps_in(files, "object")
+    class_maps = pair_by_name(maps, maps_in(files, "class"))
+    for image, path in progress_bar(pair_with_maps(builder, _photos(files), maps), "label maps"):
+        with builder.reading(path):
+            if path not in class_maps:
+                raise ValueError("it has no map of the same name in SegmentationClass")
+            objects, classes = read_label_map(path), read_label_map(class_maps[path][0])
+            if objects.shape != classes.shape:
+                raise ValueError("it differs in size from its map in SegmentationClass")
+            split = splits.get((path.parent.parent, folded_stem(path)))
+            own = path, class_maps[path][0]
+            record = builder.add_image(image, *own, size=objects.shape, split=split)
+            void = classes == _VOID
+            if void.any() and _VOID not in class_of:
+                builder.add_object(record, None, f"{path.name}, void", mask=from_bitmap(void))
+                classes = np.where(void, 0, classes)
+            # A _background_ shape has an object's number too, but class 0.
+            both = np.where(classes > 0, objects.astype(np.int64) << 32 | classes, 0)
+            for value, mask in from_label_map(both):
+                where, own_class = f"{path.name}, value {value >> 32}", value & 0xFFFFFFFF
+                if own_class in class_of:
+                    builder.add_object(record, class_of[own_class], where, mask=mask)
+                elif value:
+                    where += f", class {own_class}"
+                    builder.report("fault", "Label values outside the class list", where, objects=1)
+    return builder.finish()
+
+
 def _names(listed: Path) -> set[str]:
-    return {line.split()[0] for line in read_text(listed).splitlines() if line.strip()}
+    """A line is a name, which may hold spaces. In a class's own list, a flag follows it."""
+    lines = filter(None, map(str.strip, read_text(listed).splitlines()))
+    names = (re.sub(r"\s(-1|0|1)$", "", n) if "_" in listed.stem else n for n in lines)
+    return {folded_stem(Path(n)) if is_image(Path(n)) else fold(n).strip() for n in names}
 
 
-def _image_set(root: Path, split: str) -> set[str]:
-    for task in ("Segmentation", "Main"):
-        if (listed := root / "ImageSets" / task / f"{split}.txt").is_file():
-            return _names(listed)
-    return set()
+def _image_sets(builder: DatasetBuilder, files: list[Path]) -> dict[tuple[Path, str], str]:
+    """The split of each listed name, with the folder that holds the lists' ImageSets."""
+    lists: dict[str, set] = defaultdict(set)
+    for path in filter(is_image_set, files):
+        if fold(path.parent.name) in ("main", "segmentation") and fold(path.name) in _LISTS:
+            builder.inventory.use(path)
+            lists[_LISTS[fold(path.name)]] |= {(path.parents[2], name) for name in _names(path)}
+    return listed_splits(lists)

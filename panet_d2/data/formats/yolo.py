@@ -1,130 +1,184 @@
-"""YOLO: one text file an image, with a polygon or a box on each line."""
+"""YOLO: one text file an image, with a polygon, a box, or a box with keypoints on each line."""
 
+import functools
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
+import shapely
 
 from ...files import read_text
+from ...progress import progress_bar
 from ..builder import DatasetBuilder
 from ..dataset import Dataset, Record
-from ..images import is_image, list_files
-from ..locate import split_named
+from ..images import is_image
+from ..inventory import Inventory
+from ..locate import entry_named, fold, list_folder
+from ..pairing import folded_stem
 from ..shapes import whole_number
+from .yolo_settings import class_names, find_settings, keypoint_metadata, listed_images
 
-__all__ = ["label_file", "read_yolo"]
+__all__ = ["LabelFiles", "has_yolo_lines", "read_yolo"]
 
-
-def label_file(image: Path) -> Path:
-    """The last ``images`` folder of the path becomes ``labels``; with none, it lies beside."""
-    parts = list(image.with_suffix(".txt").parts)
-    if "images" in parts:
-        last = len(parts) - 1 - parts[::-1].index("images")
-        if Path(*parts[:last], "labels").is_dir():
-            parts[last] = "labels"
-    return Path(*parts)
+_LINE = re.compile(rb"^\W{0,16}\d[\d.]*([ \t,;]+[-+.\deE]+){4}", re.MULTILINE)
 
 
-def read_yolo(source: Path) -> Dataset:
+def has_yolo_lines(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return bool(_LINE.search(file.read(1024).replace(b"\0", b"")))
+    except OSError:
+        return False
+
+
+class LabelFiles:
+    """The last ``images`` folder of an image's path becomes ``labels``; or its file lies beside."""
+
+    def __init__(self) -> None:
+        self._listing = functools.cache(list_folder)
+        self.folders = functools.cache(self._folders)
+
+    def _folders(self, folder: Path) -> tuple[Path, ...]:
+        parts = folder.parts
+        for last in (n for n in reversed(range(len(parts))) if fold(parts[n]) == "images"):
+            twin = Path(*parts[:last])
+            for name in ("labels", *parts[last + 1 :]):
+                twin = entry_named(twin, name) or twin / name
+            return twin, folder
+        return (folder,)
+
+    def of(self, image: Path) -> Path | None:
+        name = f"{image.stem}.txt"
+        for folder in self.folders(image.parent):
+            entries = self._listing(str(folder))
+            # On a system that tells A.jpg from a.jpg, a.txt belongs to only one of them.
+            unique = self._listing(str(image.parent)).get(fold(image.name)) in (image.name, None)
+            entry = entries.get(name) if entries.get(name) == name else None
+            if entry := entry or (unique and entries.get(fold(name))):
+                return folder / entry
+        return None
+
+
+def read_yolo(source: Path, files: list[Path], inventory: Inventory) -> Dataset:
     """``source`` is the dataset's YAML file, its folder, or the folder of one split."""
-    builder = DatasetBuilder(source)
-    home, settings = _find_settings(source)
-    names = settings.get("names") or {}
-    names = dict(enumerate(names)) if isinstance(names, list) else names
+    builder, (path, settings) = DatasetBuilder(source, inventory), find_settings(source)
+    inventory.use(*filter(None, [path]))
     class_of: dict[int, int] = {}
-    with builder.reading(f"{home}, names"):
-        for number, name in sorted((whole_number(key), name) for key, name in names.items()):
+    per_point = 0
+    try:
+        for number, name in class_names(settings).items():
             class_of[number] = builder.add_class(name, number)
-    folder = source if source.is_dir() else source.parent
-    if home == folder and settings.get("train"):
-        # Some datasets name one folder for both; it is then simply not split.
-        images = {
-            image: split
-            for split in ("val", "train")
-            for image in _listed_images(home, settings, split)
-        }
-    else:
-        images = {
-            image: split_named(image.relative_to(folder)) or "train"
-            for image in filter(is_image, list_files(folder))
-        }
-    for image, split in sorted(images.items()):
-        if split == "test":
+        builder.metadata, per_point = keypoint_metadata(settings)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ValueError(f"{path} cannot be used: {error}") from error
+    images: dict[Path, Any] = {}
+    if path and source in (path, path.parent):
+        images = listed_images(path, settings, inventory)
+    if "train" not in images.values():
+        files = files if source.is_dir() else inventory.list_files(source.parent, splits=True)
+        images = dict.fromkeys(filter(is_image, files)) | images
+    label_files, used, lines = LabelFiles(), set(), _Lines(builder, class_of, per_point)
+    for image, split in progress_bar(sorted(images.items(), key=lambda p: p[0].parts), "images"):
+        own = list(filter(None, [label_files.of(image)]))
+        used.update(own)
+        if builder.sets_aside(image, *own, split=split):
             continue
-        record, labels = builder.add_image(image, split=split), label_file(image)
-        if not labels.is_file():
+        record = builder.add_image(image, *own, split=split)
+        if own:
+            lines.read(record, own[0])
+        elif record["height"]:
             builder.report("note", "Images with no label file were read as empty", image)
-            continue
-        for number, line in enumerate(read_text(labels).splitlines(), start=1):
-            where = f"{labels.name}, line {number}"
-            with builder.reading(where):
-                if values := line.split():
-                    own = whole_number(values[0])
-                    if names and own not in class_of:
-                        raise ValueError(f"class {own} is not among the names")
-                    index = class_of[own] if names else builder.add_class(own, own)
-                    builder.add_object(record, index, where, **_shape(values[1:], record))
-    if not names:
+    for image, labels in _orphans(images, label_files, used, inventory):
+        if not builder.sets_aside(image, labels):
+            lines.read(builder.add_image(image, labels), labels)
+    if lines.like_poses and all(lines.like_poses):
+        message = "The lines look like boxes with keypoints; give kpt_shape in the dataset's YAML"
+        builder.report("fault", message, source)
+    if not settings.get("names"):
         builder.report("note", "No class names were found, so the numbers are used", source)
     return builder.finish()
 
 
-def _shape(values: list[str], record: Record) -> dict[str, Any]:
-    numbers = np.array(values, float)
-    if len(numbers) < 4 or len(numbers) % 2:
-        raise ValueError(f"{len(numbers)} numbers are neither a box nor a polygon")
-    if np.abs(numbers - 0.5).max() > 1:
+def _orphans(
+    images: dict[Path, Any], label_files: LabelFiles, used: set[Path], inventory: Inventory
+) -> list[tuple[Path, Path]]:
+    """Each label file among these images' own whose image does not exist, after that image."""
+    orphans = []
+    for folder in sorted({image.parent for image in images}):
+        stems = {folded_stem(p) for p in map(Path, list_folder(str(folder))) if is_image(p)}
+        for home in label_files.folders(folder):
+            names = sorted(set(list_folder(str(home)).values()))
+            texts = [home / name for name in names if re.match(r"(?i)[^.].*\.txt$", name)]
+            inventory.expect(texts)
+            orphans += [
+                (folder / f"{text.stem}.jpg", text)
+                for text in texts
+                if text not in used and folded_stem(text) not in stems and has_yolo_lines(text)
+            ]
+    return [(image, text) for image, text in orphans if not os.path.exists(image)]
+
+
+class _Lines:
+    """Adds the objects of label files. ``per_point`` is 0, or the numbers for each keypoint."""
+
+    def __init__(self, builder: DatasetBuilder, class_of: dict[int, int], per_point: int) -> None:
+        self.builder, self.class_of, self.per_point = builder, class_of, per_point
+        self.like_poses: list[bool] = []
+
+    def read(self, record: Record, path: Path) -> None:
+        with self.builder.reading(path):
+            for number, line in enumerate(read_text(path).splitlines(), start=1):
+                if values := line.split():
+                    where = f"{path.name}, line {number}"
+                    with self.builder.reading(where, objects=1):
+                        shape = self._shape(np.array(values[1:], float), record)
+                        self.builder.add_object(record, self._class(values[0]), where, **shape)
+
+    def _class(self, text: str) -> int:
+        own = whole_number(text)
+        if own < 0 or (self.class_of and own not in self.class_of):
+            raise ValueError(f"class {own} is not among the names")
+        return self.class_of[own] if self.class_of else self.builder.add_class(own, own)
+
+    def _shape(self, numbers: np.ndarray, record: Record) -> dict[str, Any]:
+        size, shape = (record["width"], record["height"]), {}
+        if self.per_point:
+            numbers, shape["keypoints"] = numbers[:4], self._keypoints(numbers[4:], size)
+        if len(numbers) < 4 or len(numbers) % 2:
+            raise ValueError(
+                f"{len(numbers)} numbers are neither a box nor a polygon; keypoints need kpt_shape"
+            )
+        points = _in_pixels(numbers.reshape(-1, 2), size)
+        if not self.per_point and all(self.like_poses[-1:]):
+            self.like_poses.append(_is_like_pose(numbers.reshape(-1, 2)))
+        if len(points) == 2:
+            return {**shape, "box": [*(points[0] - points[1] / 2), *(points[0] + points[1] / 2)]}
+        return {"mask": [points.ravel().tolist()]}
+
+    def _keypoints(self, numbers: np.ndarray, size: tuple[int, int]) -> list[float]:
+        expected = len(self.builder.metadata["keypoint_names"]) * self.per_point
+        if len(numbers) != expected:
+            raise ValueError(
+                f"kpt_shape asks for {expected} numbers after the box, not {len(numbers)}"
+            )
+        points = numbers.reshape(-1, self.per_point)
+        # Without a flag, a point that is not labelled is written as 0, 0 or below.
+        labelled = (points[:, :2] >= 0).all(1) & points[:, :2].any(1)
+        flags = np.ceil(points[:, 2]).clip(0, 2) if self.per_point == 3 else 2.0 * labelled
+        places = _in_pixels(np.where(flags[:, None] > 0, points[:, :2], 0), size)
+        return np.column_stack([places, flags]).ravel().tolist()
+
+
+def _in_pixels(points: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    if not np.abs(points - 0.5).max() <= 1:
         raise ValueError("coordinates must be fractions of the image's size, not pixels")
-    points = numbers.reshape(-1, 2) * (record["width"], record["height"])
-    if len(points) == 2:
-        return {"box": [*(points[0] - points[1] / 2), *(points[0] + points[1] / 2)]}
-    return {"mask": [points.ravel().tolist()]}
+    return points * size
 
 
-def _find_settings(source: Path) -> tuple[Path, dict[str, Any]]:
-    """The nearest YAML file with class names, or list of them, and the folder that it is in."""
-    for folder in [source, *source.parents[:2]]:
-        found = []
-        for path in [folder] if folder.is_file() else sorted(folder.glob("*.y*ml")):
-            try:
-                # Every value stays text: a class may be called "no" or "007".
-                settings = yaml.load(read_text(path), yaml.BaseLoader)
-            except yaml.YAMLError as error:
-                raise ValueError(f"{path} is not valid YAML: {error}") from error
-            if isinstance(settings, dict) and "names" in settings:
-                found.append((path, settings))
-        if len(found) > 1:
-            raise ValueError(f"Name one of these files: {', '.join(str(p) for p, _ in found)}")
-        if found:
-            return found[0][0].parent, found[0][1]
-        if folder.is_file():
-            raise ValueError(f"{folder} is not a YOLO dataset file: it has no class names")
-        for name in ("classes.txt", "obj.names", "labels/classes.txt"):
-            if (folder / name).is_file():
-                return folder, {"names": read_text(folder / name).strip().splitlines()}
-    return source, {}
-
-
-def _listed_images(home: Path, settings: dict[str, Any], split: str) -> list[Path]:
-    entries = settings.get(split) or []
-    images: list[Path] = []
-    for entry in [entries] if isinstance(entries, str) else entries:
-        path = _existing(home, settings.get("path", ""), entry)
-        if path.is_dir():
-            images += filter(is_image, list_files(path))
-        elif path.is_file():
-            lines = filter(None, map(str.strip, read_text(path).splitlines()))
-            images += [_existing(path.parent, "", line) for line in lines]
-        elif entry not in ("null", "~"):
-            raise ValueError(f"The {split} images of {home} are missing: {entry}")
-    return images
-
-
-def _existing(home: Path, root: str, entry: str) -> Path:
-    """Exports keep the paths of the machine that made them, or a stray ``../`` in front."""
-    parts = Path(entry.replace("\\", "/")).parts
-    nearby = [home.joinpath(*parts[start:]) for start in range(len(parts))]
-    guesses = [home.joinpath(root, *parts), *nearby]
-    return Path(os.path.normpath(next((path for path in guesses if path.exists()), guesses[0])))
+def _is_like_pose(points: np.ndarray) -> bool:
+    """Whether it is a box that holds the other points, which as an outline would cross itself."""
+    centre, sides, rest = points[0], points[1], points[2:]
+    inside = (np.abs(rest - centre) <= sides / 2 + 0.02).all(1) | ~rest.any(1)
+    return 4 <= len(rest) <= 200 and bool(inside.all()) and not shapely.LinearRing(points).is_simple
