@@ -6,11 +6,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from folders import snapshot
 from helpers import doc_example, tiny_config
 from PIL import Image
 
 from panet_d2 import Predictor
 from panet_d2.engine.build import build_model
+from panet_d2.engine.output_folder import output_file
 from panet_d2.export import rcnn
 from panet_d2.export.graph import _resample
 from panet_d2.weights.checkpoint import ModelCard, write_checkpoint
@@ -92,10 +94,11 @@ def test_box_only_and_cascade_models_pass_the_check(panet, trained, tmp_path, se
 
 def test_an_export_that_differs_writes_nothing(panet, trained, tmp_path, monkeypatch):
     monkeypatch.setattr(rcnn, "_within", lambda boxes, _: boxes + 2)
-    (tmp_path / "model.pt").write_text("earlier")
+    with output_file(tmp_path / "model.pt") as draft:
+        draft.write_text("earlier")
     done = panet("export", trained, "--output", tmp_path / "model.pt")
     assert done.status == 2 and "differs from PyTorch" in done.err
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    assert snapshot(tmp_path) == {"model.pt": b"earlier"}
 
 
 def test_int8_reports_its_loss_and_is_refused_beyond_the_limit(

@@ -123,6 +123,9 @@ def test_resuming_on_edited_data_keeps_each_image_on_its_side(
     rest = keep_images(moved, lambda name: name != first)
     done = panet(*run, "--resume", "--data", rest, "--val", val)
     assert done.status == 2 and f"now for validation: 1 ({first})" in done.err
+    start = ["--from", tmp_path / "run", "--config", config_file, "--output", tmp_path / "next"]
+    done = panet("train", *start, "--data", rest, "--val", val, *SHORT)
+    assert done.status == 0 and f"inflates the scores: 1 ({first})" in done.err
 
 
 def test_a_continued_compare_refuses_edited_labels(
