@@ -40,9 +40,7 @@ def run(args: Namespace) -> int:
 
 def _read(args: Namespace) -> Dataset:
     try:
-        return read_dataset(
-            args.data, args.masks, skip_bad_images=getattr(args, "skip_bad_images", False)
-        )
+        return read_dataset(args.data, args.masks, skip_bad_images=args.skip_bad_images)
     except (ValueError, OSError) as error:
         if not args.json:
             raise

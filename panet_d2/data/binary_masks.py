@@ -53,7 +53,7 @@ def as_mask(labels: np.ndarray) -> Mask | None:
         return None
     if (labels[:, 1:] != labels[:, :-1]).sum() > max(labels.size / 2, 500):
         between = (labels > top * 0.1) & (labels < top * 0.9)
-        if between.mean() > 0.5:
+        if between.mean() > 0.7:
             raise ValueError("it looks like a photograph, not like a label map")
     values = labels[labels > 0]
     level = top

@@ -123,7 +123,8 @@ class DatasetBuilder:
         if split:
             record["split"] = split
         if problem := self._settle_frame(record, (height, width)):
-            self.bad_image(problem[0], file, *labels, cause=problem[1])
+            cause = problem[1] or (labels and f"for {Path(labels[0]).name}")
+            self.bad_image(problem[0], file, *labels, cause=cause)
             possible = height > 0 and width > 0 and height * width <= MAX_PIXELS
             if self.inventory.skip_bad_images or not possible:
                 return record

@@ -6,7 +6,7 @@ from typing import Any
 
 from .dataset import Dataset, Record
 
-__all__ = ["merge_datasets"]
+__all__ = ["merge_datasets", "separate_image_ids"]
 
 _CLASS_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")  # on records
 _CLASS_FACTS = ("class_frequency", "is_thing")  # in the metadata, a value for each class
@@ -30,7 +30,8 @@ def merge_datasets(parts: Sequence[Dataset]) -> Dataset:
             own = part.split_ids.get(split, part.category_ids)
             ids[split].append({own_id: moved[index] for own_id, index in own.items()})
     records = [record for part in parts for record in part.records]
-    _separate_image_ids(records)
+    for split in ids:
+        separate_image_ids([record for record in records if record.get("split", "train") == split])
     benchmark = first.benchmark if all(p.benchmark == first.benchmark for p in rest) else ""
     return Dataset(
         " and ".join(part.source for part in parts),
@@ -63,14 +64,13 @@ def _for_every_class(ids: dict[Any, int], count: int) -> dict[Any, int]:
     return ids | dict(enumerate(sorted(set(range(count)) - set(ids.values())), _next_id(ids)))
 
 
-def _separate_image_ids(records: list[Record]) -> None:
-    """Results name images by id, so within a split no two may share one."""
+def separate_image_ids(records: list[Record]) -> None:
+    """Results name images by id, so no two of one split may share one."""
     seen, fresh = set(), _next_id(record["image_id"] for record in records)
     for record in records:
-        key = record.get("split", "train"), record["image_id"]
-        if key in seen:
+        if record["image_id"] in seen:
             record["image_id"], fresh = fresh, fresh + 1
-        seen.add(key)
+        seen.add(record["image_id"])
 
 
 def _merged_metadata(parts: Sequence[Dataset], classes: list[str], benchmark: str) -> dict:

@@ -10,7 +10,7 @@ from .dataset import Dataset
 from .formats import read_dataset
 from .holdout import Cut, hold_out, hold_out_by_name
 from .likeness import copies_among
-from .merge import merge_datasets
+from .merge import merge_datasets, separate_image_ids
 from .semantic import as_task
 
 __all__ = [
@@ -86,6 +86,7 @@ def read_splits(cfg: CfgNode, cut: Cut = hold_out) -> Splits:
             gone = set(map(id, unsplit)) - set(map(id, rest.records))
             train = train.with_records([r for r in train.records if id(r) not in gone])
             val = {"holdout": holdout.with_records(held + holdout.records)}
+            separate_image_ids(val["holdout"].records)
         else:
             val = {"val": whole.part("val")}
     if not train.objects():

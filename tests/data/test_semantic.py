@@ -75,3 +75,23 @@ def test_scores_leave_out_void_and_absent_classes(tmp_path):
     scores = score(dataset, [class_areas(predicted)], ["sem_seg"])["sem_seg"]
     assert np.isnan(scores["IoU-bus"]) and scores["mIoU"] == scores["IoU-road"] == 75
     assert scores["pACC"] == pytest.approx(100 * 9 / 11)
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        (np.dstack([LABELS // 255 * 255] * 3), "0 0 0 background\n255 255 255 road"),
+        (LABELS // 255 * 255, "0 0 0 background\n255 255 255 road"),
+        (LABELS // 255 * 255, "0 background\n255 road"),
+        (LABELS // 255 * 255, "background\nroad"),
+    ],
+)
+def test_a_white_class_is_not_void(tmp_path, labels, classes):
+    dataset = read_dataset(folder_with(tmp_path, labels, classes)).require_usable()
+    assert np.array_equal(label_map(dataset.records[0], 255), LABELS // 255)
+
+
+def test_a_colour_outside_the_list_is_not_void(tmp_path):
+    blue = np.dstack([LABELS * 0, LABELS * 0, LABELS // 255 * 255])
+    with pytest.raises(ValueError, match="value 0 0 255 in"):
+        read_dataset(folder_with(tmp_path, blue, "0 0 0 sky\n9 9 9 road")).require_usable()

@@ -107,12 +107,8 @@ def _read_split_folders(folder: Path, files: list[Path], inventory: Inventory) -
     ):
         return []
     parts = sorted((p for p in inside if p and splits[p] != "test"), key=lambda p: (splits[p], p))
-    readers = {part: reader_for(part, inside[part]) for part in parts}
-    if not any(readers.values()):
+    readers = [reader_for(part, inside[part]) for part in parts]
+    # Images without labels, or labels without images, may have their other half in another folder.
+    if any(bool(r) != any(map(is_image, inside[p])) for p, r in zip(parts, readers, strict=True)):
         return []
-    for part in (part for part in parts if not readers[part]):
-        if any(map(is_image, inside[part])) and not any(
-            readers[p] for p in parts if splits[p] == splits[part]
-        ):
-            raise refusal(part, inside[part])
-    return [reader(inventory) for reader in readers.values() if reader]
+    return [reader(inventory) for reader in readers if reader]

@@ -141,6 +141,9 @@ def _read_coco_files(folder: Path, files: list[Path], inventory: Inventory) -> D
     """Several files make one dataset only if each is named for a split, or lies in one."""
     by_name = named_splits(path.stem for path in files) if files[1:] else {}
     splits = {path: inventory.partition.split_of(path) or by_name.get(path.stem) for path in files}
+    if "train" in splits.values():  # Any other file, such as a prediction's, is then no split.
+        homes = {path.parent for path in files if splits[path]}
+        files = [path for path in files if splits[path] or path.parent in homes]
     # Files that differ in more than their splits and numbers are other labels for the same images.
     kinds = {(p.parent, splits[p], *re.findall(r"\d+", p.stem)) for p in files}
     unnamed = [path for path in files if not splits[path]]
@@ -154,7 +157,7 @@ def _read_coco_files(folder: Path, files: list[Path], inventory: Inventory) -> D
 def _is_the_rest(unnamed: list[Path], splits: dict[Path, str | None]) -> bool:
     """One file in a folder of its own, beside validation or test sets, is the training set."""
     apart = all(path.parent != unnamed[0].parent for path in splits if path != unnamed[0])
-    return len(unnamed) == 1 and apart and "train" not in splits.values()
+    return len(unnamed) == 1 and apart
 
 
 def refusal(folder: Path, files: list[Path]) -> ValueError:

@@ -74,12 +74,13 @@ def read_yolo(source: Path, files: list[Path], inventory: Inventory) -> Dataset:
     except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"{path} cannot be used: {error}") from error
     images: dict[Path, Any] = {}
+    label_files = LabelFiles()
     if path and source in (path, path.parent):
         images = listed_images(path, settings, inventory)
     if "train" not in images.values():
         files = files if source.is_dir() else inventory.list_files(source.parent, splits=True)
-        images = dict.fromkeys(filter(is_image, files)) | images
-    label_files, used, lines = LabelFiles(), set(), _Lines(builder, class_of, per_point)
+        images = dict.fromkeys(_images_among(files, label_files)) | images
+    used, lines = set(), _Lines(builder, class_of, per_point)
     for image, split in progress_bar(sorted(images.items(), key=lambda p: p[0].parts), "images"):
         own = list(filter(None, [label_files.of(image)]))
         used.update(own)
@@ -99,6 +100,13 @@ def read_yolo(source: Path, files: list[Path], inventory: Inventory) -> Dataset:
     if not settings.get("names"):
         builder.report("note", "No class names were found, so the numbers are used", source)
     return builder.finish()
+
+
+def _images_among(files: list[Path], label_files: LabelFiles) -> list[Path]:
+    """Where there is an ``images`` folder, unlabelled pictures outside it are not negatives."""
+    images = list(filter(is_image, files))
+    inside = [i for i in images if len(label_files.folders(i.parent)) > 1 or label_files.of(i)]
+    return inside if any(len(label_files.folders(i.parent)) > 1 for i in inside) else images
 
 
 def _orphans(
