@@ -1,4 +1,4 @@
-# Mapillary Vistas' 37 instance classes. detectron2 does not register this set: give it as COCO JSON.
+# Mapillary Vistas' 37 instance classes. Needs datasets/mapillary_vistas, as it is downloaded.
 _BASE_: "../Base-PANet.yaml"
 MODEL:
   ANCHOR_GENERATOR:

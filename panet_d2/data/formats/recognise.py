@@ -17,6 +17,7 @@ from .cityscapes import is_instance_map, read_cityscapes
 from .coco import read_coco
 from .label_maps import maps_beside_images, read_label_maps
 from .labelme import is_labelme, read_labelme
+from .mapillary import mapillary_folders, read_mapillary
 from .semantic import find_class_list, read_semantic
 from .voc import maps_in, read_voc, read_voc_maps, xml_root
 from .yolo import LabelFiles, has_yolo_lines, read_yolo
@@ -86,7 +87,9 @@ def reader_for(folder: Path, files: list[Path]) -> Reader | None:
     if found := list(filter(_is_coco, near)):
         return functools.partial(_read_coco_files, folder, found)
     read: Callable | None = None
-    if any(map(is_instance_map, files)):
+    if mapillary_folders(files):
+        read = read_mapillary
+    elif any(map(is_instance_map, files)):
         read = read_cityscapes
     elif any(map(_is_labelme, texts)):
         read = read_labelme
