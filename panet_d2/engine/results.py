@@ -12,9 +12,8 @@ import pycocotools.mask as mask_util
 
 from ..data.builder import MALFORMED
 from ..data.dataset import Dataset, Record
-from ..data.formats.coco import own_id
 from ..data.panoptic_maps import segment_masks
-from ..data.shapes import normal_polygons, normal_rle
+from ..data.shapes import normal_polygons, normal_rle, own_id
 from ..files import paused_gc, read_json
 from ..layers.rle import Rle, damaged_rles, from_edges, to_rle
 from .detections import Detection

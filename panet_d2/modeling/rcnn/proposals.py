@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 import pycocotools.mask as mask_util
 
-from ...files import read_json
+from ...files import cache_folder, read_json
 from ...layers.rle import Rle, damaged_rles, from_label_map, to_rle
 
 __all__ = ["graph_regions", "listed_regions", "selective_search"]
@@ -40,8 +40,7 @@ def _segmentation() -> Any:
 
 def _cache_file(bgr: np.ndarray, settings: tuple) -> Path:
     digest = hashlib.sha256(repr((bgr.shape, settings)).encode() + bgr.tobytes()).hexdigest()
-    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(root, "panet_d2", "proposals", f"{digest}.npz")
+    return cache_folder("proposals") / f"{digest}.npz"
 
 
 def _cached(bgr: np.ndarray, settings: tuple, compute: Callable[[], np.ndarray]) -> np.ndarray:
