@@ -13,6 +13,7 @@ from ..config import flatten
 from ..data.dataset import Dataset
 from ..data.semantic import as_task
 from ..engine.build import load_model
+from ..engine.cityscapes_scoring import follows_cityscapes
 from ..engine.detections import Detection
 from ..engine.evaluation import detect_all
 from ..engine.fit import room_for_objects
@@ -205,7 +206,7 @@ def _errors(run: Run, dataset: Dataset, masks: bool) -> list[tuple[dict[str, flo
 
 def _official_scores(entries: list[Entry], dataset: Dataset, masks: bool) -> list[str]:
     """A note with the benchmark's own figure, where that is not the one that is resampled."""
-    if dataset.benchmark == "cityscapes" and (masks or dataset.semantic):
+    if follows_cityscapes(dataset) and (masks or dataset.semantic):
         task, rules = "sem_seg" if dataset.semantic else "segm", "Cityscapes' rules"
     elif dataset.benchmark == "panoptic" and masks:
         task, rules = "panoptic_seg", "panoptic quality"

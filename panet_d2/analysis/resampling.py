@@ -121,7 +121,8 @@ class _Ranking:
         ends = np.flatnonzero(self.hit[at][self.counted[at]]) + 1
         # Each bag is the detections from after one match up to the next.
         bags = image_of[: ends[-1]], weights, np.concatenate([[0], ends[:-1]])
-        seen = F.embedding_bag(*map(torch.from_numpy, bags), mode="sum").numpy()
+        ranked, table, starts = map(torch.from_numpy, bags)
+        seen = F.embedding_bag(ranked, table, starts, mode="sum").numpy()
         found = weights[image_of[ends - 1]]
         # Row by row, since numpy accumulates along a first axis several times more slowly.
         for row in range(1, len(ends)):

@@ -44,7 +44,7 @@ def _band(runs: np.ndarray, height: int, kernel: np.ndarray) -> _Band:
     top, _, rows, _ = cv2.boundingRect(columns)
     pixels = columns[:, top : top + rows]
     if min(pixels.shape) >= len(kernel):
-        pixels = pixels ^ cv2.erode(pixels, kernel, borderValue=[0])
+        pixels = np.bitwise_xor(pixels, cv2.erode(pixels, kernel, borderValue=[0]))
     return _Band(pixels, left, top, int(np.count_nonzero(pixels)))
 
 

@@ -13,14 +13,19 @@ import numpy as np
 
 from ..data.dataset import Dataset
 from ..data.label_files import read_label_map
-from ..data.semantic import predicted_map
+from ..data.semantic import BACKGROUND, predicted_map
 from ..layers.rle import crop
 from ..progress import progress_bar
 from .detections import Detection
 
-__all__ = ["cityscapes_mask_scores", "cityscapes_pixel_scores"]
+__all__ = ["cityscapes_mask_scores", "cityscapes_pixel_scores", "follows_cityscapes"]
 
 _PER_LABEL = 1000  # An object's id is this many times its label, plus its number.
+
+
+def follows_cityscapes(dataset: Dataset) -> bool:
+    """Its objects as areas on one background are a task of ours, which it has no rules for."""
+    return dataset.benchmark == "cityscapes" and BACKGROUND not in dataset.metadata
 
 
 def _frames(

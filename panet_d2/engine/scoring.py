@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..data.dataset import Dataset
-from .cityscapes_scoring import cityscapes_mask_scores, cityscapes_pixel_scores
+from .cityscapes_scoring import cityscapes_mask_scores, cityscapes_pixel_scores, follows_cityscapes
 from .detections import Detection
 from .matching import FIELDS, counted_detections, match_detections
 from .panoptic_scoring import panoptic_scores
@@ -53,7 +53,7 @@ def score(
         cap: detections counted for each image and class, if more than the data needs.
         voc: add Pascal VOC's mAP to the boxes' scores.
     """
-    cityscapes = dataset.benchmark == "cityscapes"
+    cityscapes = follows_cityscapes(dataset)
     if dataset.semantic:
         figures = pixel_scores(pixel_counts(dataset, detections).sum(0), dataset.classes)
         official = cityscapes_pixel_scores(dataset, detections) if cityscapes else {}

@@ -15,6 +15,7 @@ from panet_d2.analysis.resampling import bootstrap_weights, resampled_scores
 from panet_d2.data.dataset import Dataset, annotation_area
 from panet_d2.data.synthetic import generate_shapes
 from panet_d2.engine import scoring
+from panet_d2.engine.matching import match_detections
 from panet_d2.layers.rle import from_bitmap
 from panet_d2.report.overlay import labels_as_detections
 
@@ -137,3 +138,12 @@ def test_errors_are_told_apart():
         ("correct", "duplicate", "class", "localisation", "background", "missed"), 1
     )
     assert quality == pytest.approx(1 / (1 + (4 + 3) / 2))
+
+
+def test_matching_costs_nothing_for_classes_that_an_image_lacks(shapes):
+    dataset, random = read_dataset(shapes), np.random.default_rng(0)
+    detections = [jittered(record, random) for record in dataset.records]
+    before = scoring.score(dataset, detections, ["segm"])["segm"]["AP"]
+    dataset.classes += [f"unused {number}" for number in range(1000)]
+    assert sum(len(m.ious) for m in match_detections(dataset, detections, "segm")) <= 3 * 4
+    assert scoring.score(dataset, detections, ["segm"])["segm"]["AP"] == pytest.approx(before)

@@ -10,6 +10,7 @@ from PIL import Image
 
 from panet_d2 import read_dataset
 from panet_d2.analysis.resampling import bootstrap_weights, resampled_scores
+from panet_d2.data.semantic import as_task, label_map
 from panet_d2.engine.detections import class_areas
 from panet_d2.engine.results import read_results
 from panet_d2.engine.scoring import headline, score, score_results
@@ -160,6 +161,12 @@ def test_cityscapes_pixels_score_as_in_its_own_scripts(cityscapes, tmp_path):
     }
     scores = score(dataset, detections, ["sem_seg"])["sem_seg"]
     assert subset(scores, expected) == pytest.approx({k: 100 * v for k, v in expected.items()})
+
+
+def test_cityscapes_objects_as_areas_are_not_scored_against_its_stuff(cityscapes):
+    dataset = as_task(read_dataset(cityscapes).part("val"), semantic=True)
+    maps = (label_map(record, 0, 0) for record in dataset.records)
+    assert score(dataset, list(map(class_areas, maps)), ["sem_seg"])["sem_seg"]["mIoU"] == 100
 
 
 def test_ids_are_those_of_the_validation_file_whatever_the_training_file_lists(panet, tmp_path):
