@@ -40,7 +40,8 @@ def generate(folder: Path, images: int) -> Path:
                 random.random((random.integers(4, 51), 2)) * 90 + random.random(2) * 380
             ).round(2)
             ids = {"id": number + 1, "image_id": number % images, "category_id": number % 80 + 1}
-            rest = {"bbox": [*points[0], 50.5, 50.5], "area": 2550.25, "iscrowd": 0}
+            corner, sides = points.min(0), np.ptp(points, axis=0).round(2)
+            rest = {"bbox": [*corner, *sides], "area": round(sides.prod() / 2, 4), "iscrowd": 0}
             file.write(
                 "," * bool(number)
                 + json.dumps({"segmentation": [points.ravel().tolist()], **ids, **rest})

@@ -115,13 +115,20 @@ def _require_bounded(text: str) -> None:
 
 
 @contextmanager
-def paused_gc() -> Iterator[None]:
-    """The collector would walk millions of new lists over and over, and free none of them."""
+def paused_gc(*, lasting: bool = False) -> Iterator[None]:
+    """The collector would walk millions of new lists over and over, and free none of them.
+
+    Args:
+        lasting: what the block makes is here to stay, so it need not be walked afterwards either.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
+        if lasting and not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()  # This leaves everything in the oldest generation.
         if enabled:
             gc.enable()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
@@ -61,6 +62,7 @@ def as_mask(labels: np.ndarray) -> Mask | None:
         level, share = _commonest(values)
         if share < 0.5:  # Soft edges and JPEG's noise can outnumber the objects' pixels.
             level = _commonest(values[values > top // 2])[0]
+            level = level if level in _WHITE else top
     others = int((values != level).sum())
     soft = others > _STRAY_PIXELS and level >= 128 and _are_blemishes(labels, level, values.size)
     if others > min(_STRAY_PIXELS, values.size // 4) and not soft:
@@ -104,9 +106,12 @@ def are_inverted(masks: Sequence[Mask]) -> list[bool]:
 
 
 def separate_regions(labels: np.ndarray) -> np.ndarray:
-    """A value for each connected region of each value above 0."""
+    """A value for each connected region of a mask. A map of many values stays as it is."""
+    values: Any = [True] if labels.dtype == bool else np.unique(labels[labels > 0])
+    if len(values) > 2:
+        return labels
     separate, count = np.where(labels < 0, -1, 0).astype(np.int32), 0
-    for value in [True] if labels.dtype == bool else np.unique(labels[labels > 0]):
+    for value in values:
         found, regions = cv2.connectedComponents((labels == value).view(np.uint8))
         separate += np.where(regions > 0, regions + count, 0)
         count += found - 1

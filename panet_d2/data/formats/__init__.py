@@ -37,7 +37,7 @@ def read_dataset(
     registered, path = str(source) in DatasetCatalog, _absolute(source)
     if not (registered or os.path.exists(path)):
         raise ValueError(f"{source} is not a file, a folder or a registered dataset")
-    with paused_gc():
+    with paused_gc(lasting=True):
         if not registered and path.is_dir():
             files = inventory.list_files(path, splits=True)
             if masks:

@@ -144,7 +144,7 @@ def _objects(
             builder.report("repair", message, path)
         if inverted:
             builder.report("repair", "Binary masks were read as black objects on white", path)
-    labels = separate_regions(labels)
-    if labels.max() > 1:
+    separate = separate_regions(labels)
+    if separate is not labels and separate.max() > 1:
         builder.report("repair", "Binary masks were split into connected regions", path)
-    return labels
+    return separate
