@@ -1,10 +1,11 @@
-"""Reading and checking a generated COCO-sized file, against detectron2's loader."""
+"""Reading and checking a generated COCO-sized file, against detectron2's loader; and label maps."""
 
 import functools
 import json
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -50,6 +51,18 @@ def generate(folder: Path, images: int) -> Path:
     return folder / "instances.json"
 
 
+def label_map_seconds(folder: Path, count: int) -> float:
+    """The CPU time to read images that all have one name, each in a folder of its own."""
+    labels = Image.fromarray(np.arange(32 * 32, dtype=np.uint16).reshape(32, 32) // 256)
+    for number in range(count):
+        for kind in ("images", "masks"):
+            (folder / kind / f"p{number}").mkdir(parents=True)
+            labels.save(folder / kind / f"p{number}" / "slice.png")
+    start = time.process_time()
+    assert len(read_dataset(folder).require_usable().records) == count
+    return time.process_time() - start
+
+
 def make(path: Path, stock: bool) -> Callable[[list], dict[str, float]]:
     def run(_: list) -> dict[str, float]:
         clock = Stopwatch(cuda=False)
@@ -73,3 +86,6 @@ if __name__ == "__main__":
         }
         for name, (stages, peak) in time_in_turns(dict(makers), [[]], cuda=False).items():
             print(f"{name}: {stages['all']:.1f} s, {peak / 1e6:.0f} MB more")
+        for count in (800, 8000):
+            seconds = label_map_seconds(Path(scratch, f"maps{count}"), count)
+            print(f"{count} folders of label maps: {seconds:.2f} s")

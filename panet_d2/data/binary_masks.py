@@ -35,6 +35,9 @@ def _border(pixels: np.ndarray) -> np.ndarray:
 
 def _commonest(values: np.ndarray) -> tuple[int, float]:
     """The value and its share."""
+    if values.max() <= _WHITE[-1]:  # Counting is far faster than sorting.
+        counts = np.bincount(values.astype(np.intp))
+        return int(counts.argmax()), counts.max() / values.size
     kinds, counts = np.unique(values, return_counts=True)
     return int(kinds[counts.argmax()]), counts.max() / values.size
 
@@ -52,7 +55,7 @@ def as_mask(labels: np.ndarray) -> Mask | None:
     top = int(labels.max())
     if top <= 0 or labels.min() < 0:
         return None
-    if (labels[:, 1:] != labels[:, :-1]).sum() > max(labels.size / 2, 500):
+    if np.count_nonzero(labels[:, 1:] != labels[:, :-1]) > max(labels.size / 2, 500):
         between = (labels > top * 0.1) & (labels < top * 0.9)
         if between.mean() > 0.7:
             raise ValueError("it looks like a photograph, not like a label map")

@@ -2,6 +2,7 @@
 
 import math
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from ..layers.rle import damaged_rles
 from .dataset import Annotation, Dataset, Finding, Record
 from .images import MAX_PIXELS, image_header
 from .inventory import TEST_IMAGES, Inventory
+from .names import plain_text
 from .shapes import clip_box, normal_polygons, normal_rle, rle_box, whole_number
 
 __all__ = ["MALFORMED", "DatasetBuilder", "class_name"]
@@ -27,7 +29,7 @@ def class_name(name: Any) -> str:
     """A name as it is compared: without outer spaces, and with its accents composed."""
     if not isinstance(name, str | int | float | None):
         raise ValueError("the class name is not text")
-    text = unicodedata.normalize("NFC", "" if name is None else str(name)).strip()
+    text = plain_text("" if name is None else str(name)).strip()
     if not text:
         raise ValueError("the class name is empty")
     return text.encode(errors="backslashreplace").decode()  # JSON can hold half a character.
@@ -252,6 +254,11 @@ class DatasetBuilder:
                 self.report(
                     "fault", "Coordinates lie between 0 and 1, but must be in pixels", where
                 )
+        spellings = defaultdict(list)
+        for name in self._classes:
+            spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
+        for names in (names for names in spellings.values() if names[1:]):
+            self.report("note", "Class names that differ only in case or form", " and ".join(names))
         classes = sorted(self._classes) if sort_classes else list(self._classes)
         if sort_classes:
             place = {name: index for index, name in enumerate(classes)}

@@ -1,7 +1,7 @@
 """A summary of a dataset, for people to look over before they train."""
 
 import dataclasses
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -28,9 +28,6 @@ def _spread(values: Any) -> dict[str, float]:
 def _observations(dataset: Dataset, counts: Counter) -> list[Finding]:
     """What is valid, and yet may not be what the user meant."""
     records = dataset.records
-    spellings = defaultdict(list)
-    for name in dataset.classes:
-        spellings[name.casefold()].append(name)
     masked = any("segmentation" in a for r in records for a in r["annotations"])
     observed = {
         "Images without objects, which train as negatives": [
@@ -50,9 +47,6 @@ def _observations(dataset: Dataset, counts: Counter) -> list[Finding]:
             else []
         ),
         "Classes without objects": [n for i, n in enumerate(dataset.classes) if not counts[i]],
-        "Class names that differ only in case": [
-            " and ".join(names) for names in spellings.values() if len(names) > 1
-        ],
     }
     findings = [Finding("note", text, len(at), at[:5]) for text, at in observed.items() if at]
     if records and not counts:

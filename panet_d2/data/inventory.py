@@ -33,6 +33,7 @@ class Inventory:
         files = list_files(folder)
         if splits:
             self.partition = Partition(folder, files)
+            self.use(*self.partition.lists)
         self.expect(files)
         return files
 

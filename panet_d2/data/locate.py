@@ -3,21 +3,16 @@
 import functools
 import os
 import re
-import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from .names import fold
 from .partition import split_word
 
 __all__ = ["entry_named", "fold", "follow", "list_folder", "locate_images", "split_named"]
 
 _SAMPLE = 50
 _DEEPEST = 64
-
-
-def fold(name: str) -> str:
-    """A file name without the differences that come from moving between systems."""
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def split_named(path: Path) -> str | None:

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from .locate import fold, follow, list_folder, locate_images
+from .locate import follow, list_folder, locate_images
+from .names import fold
 from .partition import named_splits
 
 __all__ = ["ImageFinder", "folded_stem", "folder_words", "pair_by_name"]

@@ -2,15 +2,22 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-__all__ = ["Partition", "listed_splits", "named_splits", "split_word"]
+from ..files import read_text
+from .images import is_image
+from .names import fold
+
+__all__ = ["Partition", "listed_files", "listed_splits", "named_splits", "split_word"]
 
 T = TypeVar("T")
 
 _WORD = re.compile(r"(train|val|test)(?:ing|id|idation)?(?:set|data)?")
+_LIST = re.compile(rf"[\\/]{_WORD.pattern}\.txt$", re.IGNORECASE)
+_FOLDERS_COMPARED = 4
 # Words that say what a folder holds, and so do not change which split it is.
 _FILLERS = {"set", "data", "split", "dev", "images", "image", "imgs", "img", "labels", "label"}
 _FILLERS |= {"masks", "mask", "annotations"}
@@ -63,10 +70,45 @@ def listed_splits(lists: Mapping[str, Iterable[T]]) -> dict[T, str]:
     return splits
 
 
-class Partition:
-    """The splits that the folders below ``root`` are named for. The outermost name counts."""
+def _endings(name: str) -> list[tuple[str, ...]]:
+    """A file's stem with ever fewer of its folders."""
+    parts = tuple(fold(name).strip().replace("\\", "/").split("/")[-_FOLDERS_COMPARED - 1 :])
+    return [parts[start:] for start in range(len(parts))]
 
-    def __init__(self, root: str | Path = "", files: Iterable[str | Path] = ()) -> None:
+
+def listed_files(listing: Path, files: Iterable[str | Path]) -> dict[str, list[str]]:
+    """The files that each line of a list names, by their stems or their paths."""
+    known = defaultdict(list)
+    for file in map(str, files):
+        for ending in _endings(os.path.splitext(file)[0]):
+            known[ending].append(file)
+    named = {}
+    for line in filter(None, map(str.strip, read_text(listing).splitlines())):
+        # A name may hold spaces, or be followed by a flag or by the name of its label map.
+        names = (line, line.rsplit(None, 1)[0], line.split()[0])
+        stems = (os.path.splitext(name)[0] if is_image(Path(name)) else name for name in names)
+        endings = (ending for stem in stems for ending in _endings(stem))
+        named[line] = next((known[ending] for ending in endings if ending in known), [])
+    return named
+
+
+def _home_of_list(path: Path, root: Path) -> Path | None:
+    """The folder whose files a ``train.txt`` or the like divides, if it is such a list."""
+    folders = [name.lower() for name in path.parts[-3:-1]]
+    if folders[0] == "imagesets" and folders[-1] in ("main", "segmentation"):
+        return path.parents[2]
+    if folders[-1] in ("imagesets", "splits"):
+        return path.parents[1]
+    return root if path.parent == root else None
+
+
+class Partition:
+    """The splits of the files below ``root``, by its folders' names or else by its lists.
+
+    The outermost folder that is named for a split counts.
+    """
+
+    def __init__(self, root: str | Path = "", files: Sequence[str | Path] = ()) -> None:
         root, folders = Path(root), map(Path, {os.path.dirname(file) for file in files})
         below = {f: f.relative_to(root).parts for f in folders if f.is_relative_to(root)}
         names = named_splits(part for parts in below.values() for part in parts)
@@ -79,6 +121,19 @@ class Partition:
             if depth:
                 self._outermost[str(folder)] = outermost = root.joinpath(*parts[:depth])
                 self.folders[outermost] = names[parts[depth - 1]]
+        self.lists: list[Path] = []
+        self.listed = self._read_lists(root, list(map(str, files)))
+
+    def _read_lists(self, root: Path, files: list[str]) -> dict[str, str]:
+        lists: dict[str, set[str]] = defaultdict(set)
+        for path in (Path(file) for file in files if _LIST.search(file)):
+            if home := _home_of_list(path, root):
+                inside = (file for file in files if file.startswith(f"{home}{os.sep}"))
+                # Lines that name the same files share one list of them.
+                named = {id(found): found for found in listed_files(path, inside).values() if found}
+                lists[str(split_word(path.stem))].update(*named.values())
+                self.lists += [path] * bool(named)
+        return listed_splits(lists)
 
     def folder_of(self, file: str | Path) -> Path | None:
         return self._outermost.get(os.path.dirname(file)) if self._outermost else None
@@ -88,4 +143,4 @@ class Partition:
         for file in files:
             if folder := self.folder_of(file):
                 return self.folders[folder]
-        return None
+        return next((self.listed[name] for name in map(str, files) if name in self.listed), None)

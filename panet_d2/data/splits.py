@@ -11,6 +11,7 @@ from .formats import read_dataset
 from .holdout import Cut, hold_out, hold_out_by_name
 from .likeness import copies_among
 from .merge import merge_datasets, separate_image_ids
+from .names import plain_text
 from .semantic import as_task
 
 __all__ = [
@@ -111,6 +112,7 @@ def _warn_of_flaws(train: Dataset, val: Dataset) -> None:
 
 def match_classes(classes: list[str], dataset: Dataset, *, warn: bool = False) -> list[int | None]:
     """For each of a model's classes, the index of the dataset's class of that name, if any."""
+    classes = [plain_text(name) for name in classes]
     nameless = not dataset.named or classes in ([], ["object"])
     if nameless and len(dataset.classes) == 1 and len(classes) <= 1:
         return [0]

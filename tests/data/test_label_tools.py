@@ -270,3 +270,10 @@ def test_a_digest_of_labels_follows_their_content_alone(data):
     assert digests() == before
     edit_coco(data, lambda content: content["annotations"].pop())
     assert [a == b for a, b in zip(digests(), before, strict=True)] == [False, True, True, True]
+
+
+def test_spellings_of_a_class(tmp_path):
+    names = ["crème brûlée", "cre\u0300me\u00a0brûlée ", "dog", "DOG"]
+    dataset = read_dataset(labelme(tmp_path, *(box(name, 0, 9) for name in names)))
+    assert dataset.classes == ["DOG", "crème brûlée", "dog"]
+    assert finding(dataset, "differ only in case").examples == ["dog and DOG"]

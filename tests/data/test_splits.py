@@ -291,3 +291,23 @@ def test_images_and_labels_that_are_split_apart(tmp_path):
         save(tmp_path / f"json/{split}/a.json", {"shapes": [{"label": split, "points": TRIANGLE}]})
     dataset = read_dataset(tmp_path).require_usable()
     assert folders(dataset, tmp_path / "photos") == dataset.classes == ["train", "val"]
+
+
+@pytest.mark.parametrize("write", [w for w in WRITERS if "cityscapes" not in w.__name__])
+def test_every_format_is_split_by_its_lists(write, tmp_path):
+    write(tmp_path, random_scenes(0))
+    if (tmp_path / "train").is_dir():  # Darknet's layout, in which nothing else names a split.
+        (tmp_path / "train").rename(tmp_path / "obj")
+        (tmp_path / "data.yaml").unlink()
+    save(tmp_path / "train.txt", "scène 0\nSCE\u0300NE 1\n")
+    save(tmp_path / "valid.txt", "C:\\me\\scène 2.png\r\n")
+    save(tmp_path / "test.txt", "scène\u00a03.jpg")
+    dataset = read_dataset(tmp_path).require_usable()
+    assert [record["split"] for record in dataset.records] == ["train", "train", "val"]
+
+
+def test_lists_tell_equal_names_apart_by_their_folders(tmp_path):
+    labelme(tmp_path, one=2, two=2)
+    save(tmp_path / "train.txt", "data/one/0.png\ndata/one/1.png")
+    save(tmp_path / "test.txt", "data/two/0.png\ndata/two/1.png")
+    assert folders(read_dataset(tmp_path), tmp_path) == ["one", "one"]

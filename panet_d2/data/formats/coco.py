@@ -227,13 +227,13 @@ def _read_images(
     partition = Partition()
     if split is None and len(folders) > 1:
         partition = Partition(os.path.commonpath(folders), files)
-    records = {}
+    records, listed = {}, builder.inventory.partition.listed
     for (image_id, (_, image)), file in zip(
         entries.items(), progress_bar(files, "images"), strict=True
     ):
         try:
             size = (image.get("height"), image.get("width"))
-            side = split or partition.split_of(file) or ""
+            side = split if split is not None else partition.split_of(file) or listed.get(file, "")
             records[image_id] = builder.add_image(file, size=size, image_id=image_id, split=side)
         except MALFORMED as error:
             builder.malformed(f"{path.name}, image {image_id}", error)

@@ -14,7 +14,7 @@ from ..dataset import Dataset
 from ..images import is_image
 from ..inventory import Inventory
 from ..label_files import read_label_map
-from ..locate import fold
+from ..names import fold
 from ..pairing import folded_stem, pair_by_name
 
 __all__ = ["maps_beside_images", "pair_with_maps", "read_label_maps", "read_with_masks"]
@@ -59,6 +59,8 @@ def pair_with_maps(
     Args:
         shared: the maps may serve other sets too, so one without an image is no fault.
     """
+    # Among exact maps, a JPEG is a picture of one.
+    maps = [path for path in maps if path.suffix.lower() not in (".jpg", ".jpeg")] or maps
     found, pairs = _pairs(images, maps), []
     for image in images:
         own = found.get(image, [])
@@ -85,9 +87,13 @@ def read_with_masks(source: Path, files: list[Path], masks: Path, inventory: Inv
     if not masks.is_dir():
         raise ValueError(f"The folder of label maps {masks} does not exist")
     maps = list(filter(is_image, inventory.list_files(masks)))
-    images = sorted(set(filter(is_image, files)) - set(maps))
-    if source.is_relative_to(masks):
-        images, maps = maps_beside_images(files) or (list(filter(is_image, files)), [])
+    images = list(filter(is_image, files))
+    if masks == source:
+        images, maps = maps_beside_images(files) or (images, [])
+    elif source.is_relative_to(masks):
+        maps = sorted(set(maps) - set(images))
+    else:
+        images = sorted(set(images) - set(maps))
     return read_label_maps(source, images, maps, inventory, shared=not masks.is_relative_to(source))
 
 

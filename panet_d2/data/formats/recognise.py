@@ -9,7 +9,7 @@ from pathlib import Path
 from ...files import read_json
 from ..dataset import Dataset
 from ..images import is_image
-from ..inventory import Inventory
+from ..inventory import TEST_IMAGES, Inventory
 from ..merge import merge_datasets
 from ..pairing import folder_words
 from ..partition import named_splits
@@ -153,7 +153,10 @@ def _read_coco_files(folder: Path, files: list[Path], inventory: Inventory) -> D
     if len(kinds) < len(files) or (files[1:] and unnamed and not _is_the_rest(unnamed, splits)):
         names = ", ".join(str(path) for path in files)
         raise ValueError(f"{folder} holds several COCO files; name the one to use: {names}")
-    ordered = sorted(files, key=lambda path: splits[path] not in (None, "train"))
+    if kept := [path for path in files if splits[path] != "test"]:
+        for path in sorted(set(files) - set(kept)):
+            inventory.report("note", TEST_IMAGES, path, files=[path])
+    ordered = sorted(kept or files, key=lambda path: splits[path] == "val")
     return merge_datasets([read_coco(path, inventory, split=splits[path]) for path in ordered])
 
 

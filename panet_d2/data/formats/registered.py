@@ -121,10 +121,11 @@ def _read_objects(builder: DatasetBuilder, entries: list, metadata: dict[str, An
                     crowd=bool(source.get("iscrowd")),
                     keypoints=list(source.get("keypoints", ())),
                 )
-                if annotation and areas:
+                if annotation:
                     own = own_ids.get(source["category_id"], source["category_id"])
                     stated = areas.get((record["image_id"], own, *(box or ())))
-                    keep_stated(builder, annotation, box, stated and stated.pop(0), where)
+                    area = stated.pop(0) if stated else source.get("area")
+                    keep_stated(builder, annotation, box, area, where, has_areas=bool(areas))
     if lvis and content:
         with builder.reading(metadata["json_file"]):
             by_id = {own: class_of[index] for index, own in own_ids.items()}

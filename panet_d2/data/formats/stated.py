@@ -20,7 +20,12 @@ def corners(bbox: Any) -> list[float] | None:
 
 
 def keep_stated(
-    builder: DatasetBuilder, annotation: Annotation, box: list[float] | None, area: Any, where: str
+    builder: DatasetBuilder,
+    annotation: Annotation,
+    box: list[float] | None,
+    area: Any,
+    where: str,
+    has_areas: bool = True,
 ) -> None:
     tight = annotation["bbox"]
     if box and (box == tight or "segmentation" not in annotation or _may_be_for(box, tight)):
@@ -37,7 +42,7 @@ def keep_stated(
     # An area below one pixel in a large box is a fraction of the image.
     if 0 < area <= 2 * room + 16 and (area >= 1 or room < 256):
         annotation["area"] = area
-    else:
+    elif has_areas:
         builder.report("repair", "Areas that are missing or cannot be right were derived", where)
 
 

@@ -1,23 +1,22 @@
 """Pascal VOC: one XML file of boxes an image, and masks in ``SegmentationObject``."""
 
 import re
-from collections import defaultdict
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 
-from ...files import read_bytes, read_text
+from ...files import read_bytes
 from ...layers.rle import Rle, from_bitmap, from_label_map
 from ...progress import progress_bar
 from ..builder import DatasetBuilder
 from ..dataset import Dataset, Record
-from ..images import is_image, list_files
+from ..images import is_image
 from ..inventory import Inventory
 from ..label_files import read_label_map
-from ..locate import fold
-from ..pairing import ImageFinder, folded_stem, pair_by_name
-from ..partition import listed_splits
+from ..names import fold
+from ..pairing import ImageFinder, pair_by_name
+from ..partition import listed_files
 from .label_maps import pair_with_maps
 from .semantic import read_classes
 
@@ -25,7 +24,6 @@ __all__ = ["is_image_set", "maps_in", "read_voc", "read_voc_maps", "xml_root"]
 
 _VOID = 255
 _PEEK_BYTES = 1 << 14
-_LISTS = {"train.txt": "train", "val.txt": "val", "test.txt": "test"}
 
 
 def xml_root(path: Path) -> str | None:
@@ -70,21 +68,19 @@ def _photos(files: list[Path]) -> list[Path]:
 
 def read_voc(source: Path, files: list[Path], inventory: Inventory) -> Dataset:
     """``source`` may be a file of ``ImageSets``, which then says which images to read."""
-    builder, listed = DatasetBuilder(source, inventory), is_image_set(source)
+    builder = DatasetBuilder(source, inventory)
     labels = [path for path in files if path.suffix.lower() == ".xml"]
     if source.name.lower() == "annotations":
-        files = list_files(source.parent)
+        files = inventory.list_files(source.parent, splits=True)
     finder = ImageFinder(labels, _photos(files))
     maps = pair_by_name(labels, maps_in(files, "object"))
-    splits = {} if listed else _image_sets(builder, files)
-    if listed:
-        inventory.use(source)
-        wanted = _names(source)
-        labels = [path for path in labels if folded_stem(path) in wanted]
-        for name in sorted(wanted - set(map(folded_stem, labels))):
-            builder.bad_image("Listed images have no XML file", name)
+    if is_image_set(source):
+        named = listed_files(source, labels)
+        for line in (line for line, found in named.items() if not found):
+            builder.bad_image("Listed images have no XML file", line)
+        wanted = set().union(*named.values())
+        labels = [path for path in labels if str(path) in wanted]
     for path in progress_bar(labels, "label files"):
-        split = "" if listed else splits.get((path.parent.parent, folded_stem(path)))
         own = [path, *maps.get(path, ())]
         with builder.reading(path):
             root = _parse(path)
@@ -92,7 +88,7 @@ def read_voc(source: Path, files: list[Path], inventory: Inventory) -> Dataset:
                 continue
             image = finder.anywhere(path, root.findtext("filename") or "")
             size = [root.findtext(f"size/{side}", "").strip() for side in ("height", "width")]
-            record = builder.add_image(image, *own, size=size, split=split)
+            record = builder.add_image(image, *own, size=size)
             objects = root.findall("object")
             masks = _masks(record, own[1], len(objects)) if own[1:] and record["height"] else {}
             for number, node in enumerate(objects, start=1):
@@ -125,6 +121,9 @@ def _add_object(
         index = builder.add_class(node.findtext("name", "")) if record["height"] else None
         # VOC counts pixels from 1 and includes both ends.
         added = builder.add_object(record, index, where, mask=mask, box=[x0 - 1, y0 - 1, x1, y1])
+        for part in node.iterfind("part"):
+            name = f"{where}, {part.findtext('name')}"
+            builder.report("note", "Parts of objects were left out", name, objects=1)
         if added and node.findtext("difficult", "").strip().lower() in ("1", "true"):
             added["difficult"] = True
 
@@ -136,7 +135,7 @@ def read_voc_maps(
     builder, (names, _) = DatasetBuilder(source, inventory), read_classes(class_list)
     inventory.use(class_list)
     class_of = {value: builder.add_class(name, value) for value, name in names.items() if value}
-    splits, maps = _image_sets(builder, files), maps_in(files, "object")
+    maps = maps_in(files, "object")
     class_maps = pair_by_name(maps, maps_in(files, "class"))
     for image, path in progress_bar(pair_with_maps(builder, _photos(files), maps), "label maps"):
         with builder.reading(path):
@@ -145,9 +144,8 @@ def read_voc_maps(
             objects, classes = read_label_map(path), read_label_map(class_maps[path][0])
             if objects.shape != classes.shape:
                 raise ValueError("it differs in size from its map in SegmentationClass")
-            split = splits.get((path.parent.parent, folded_stem(path)))
             own = path, class_maps[path][0]
-            record = builder.add_image(image, *own, size=objects.shape, split=split)
+            record = builder.add_image(image, *own, size=objects.shape)
             void = classes == _VOID
             if void.any() and _VOID not in class_of:
                 builder.add_object(record, None, f"{path.name}, void", mask=from_bitmap(void))
@@ -162,20 +160,3 @@ def read_voc_maps(
                     where += f", class {own_class}"
                     builder.report("fault", "Label values outside the class list", where, objects=1)
     return builder.finish()
-
-
-def _names(listed: Path) -> set[str]:
-    """A line is a name, which may hold spaces. In a class's own list, a flag follows it."""
-    lines = filter(None, map(str.strip, read_text(listed).splitlines()))
-    names = (re.sub(r"\s(-1|0|1)$", "", n) if "_" in listed.stem else n for n in lines)
-    return {folded_stem(Path(n)) if is_image(Path(n)) else fold(n).strip() for n in names}
-
-
-def _image_sets(builder: DatasetBuilder, files: list[Path]) -> dict[tuple[Path, str], str]:
-    """The split of each listed name, with the folder that holds the lists' ImageSets."""
-    lists: dict[str, set] = defaultdict(set)
-    for path in filter(is_image_set, files):
-        if fold(path.parent.name) in ("main", "segmentation") and fold(path.name) in _LISTS:
-            builder.inventory.use(path)
-            lists[_LISTS[fold(path.name)]] |= {(path.parents[2], name) for name in _names(path)}
-    return listed_splits(lists)

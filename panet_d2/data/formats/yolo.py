@@ -15,7 +15,8 @@ from ..builder import DatasetBuilder
 from ..dataset import Dataset, Record
 from ..images import is_image
 from ..inventory import Inventory
-from ..locate import entry_named, fold, list_folder
+from ..locate import entry_named, list_folder
+from ..names import fold
 from ..pairing import folded_stem
 from ..shapes import whole_number
 from .yolo_settings import class_names, find_settings, keypoint_metadata, listed_images

@@ -11,7 +11,8 @@ from ...files import parse_yaml, read_text
 from ..builder import class_name
 from ..images import is_image
 from ..inventory import Inventory
-from ..locate import fold, follow, list_folder
+from ..locate import follow, list_folder
+from ..names import fold
 from ..partition import listed_splits, named_splits
 from ..shapes import whole_number
 
