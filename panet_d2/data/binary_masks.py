@@ -80,7 +80,7 @@ def as_mask(labels: np.ndarray) -> Mask | None:
 
 def _are_blemishes(labels: np.ndarray, level: int, filled: int) -> bool:
     """Whether the pixels of other values are soft edges or specks, rather than objects."""
-    pixels = labels.astype(np.float32 if level < 2**24 else np.float64)
+    pixels: Any = labels.astype(np.float32 if level < 2**24 else np.float64)
     others = (labels > 0) & (labels != level)
     higher, lower = (f(pixels, _NEIGHBOURS)[others] for f in (cv2.dilate, cv2.erode))
     values = pixels[others]

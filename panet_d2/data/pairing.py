@@ -87,7 +87,7 @@ def _pair_by_place(files: list[Path], others: list[Path]) -> dict[Path, list[Pat
         for path, place in places[side].items():
             key = tuple(name for name in place if name in shared)
             groups[key][side].append((len(telling.intersection(place)), path))
-    pairs = {}
+    pairs: dict[Path, list[Path]] = {}
     for group in filter(all, groups.values()):
         fewest = [min(count for count, _ in side) for side in group]
         own, candidates = ([p for n, p in group[side] if n == fewest[side]] for side in (0, 1))

@@ -79,7 +79,7 @@ def rle_box(rle: Rle) -> Box:
 
 
 def normal_polygons(
-    polygons: list, height: int, width: int, repaired: Callable[[str], None]
+    polygons: list, height: int, width: int, repaired: Callable[[str], object]
 ) -> tuple[Any, Box | None]:
     """A list of flat polygons, or RLE if there are holes; and the box, if anything is left."""
     if isinstance(polygons, str):

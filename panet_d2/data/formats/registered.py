@@ -8,6 +8,7 @@ from typing import Any
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
+from ...compat import quiet_iopath
 from ...files import read_json
 from ...progress import progress_bar
 from ..builder import MALFORMED, DatasetBuilder
@@ -25,6 +26,7 @@ _LARGE_BYTES = 100 * 2**20
 
 
 def read_registered(name: str, inventory: Inventory) -> Dataset:
+    quiet_iopath()
     try:
         entries = DatasetCatalog.get(name)
     except (OSError, AssertionError, ImportError) as error:

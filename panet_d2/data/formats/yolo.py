@@ -56,8 +56,9 @@ class LabelFiles:
             entries = self._listing(str(folder))
             # On a system that tells A.jpg from a.jpg, a.txt belongs to only one of them.
             unique = self._listing(str(image.parent)).get(fold(image.name)) in (image.name, None)
-            entry = entries.get(name) if entries.get(name) == name else None
-            if entry := entry or (unique and entries.get(fold(name))):
+            if entries.get(name) == name:
+                return folder / name
+            if unique and (entry := entries.get(fold(name))):
                 return folder / entry
         return None
 
