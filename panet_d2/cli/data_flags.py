@@ -71,4 +71,4 @@ def read_val(args: Namespace) -> dict[str, Dataset]:
 
 def joined(sets: dict[str, Dataset], split: str = "") -> Dataset:
     """The sets as one; with ``split``, only that part of each."""
-    return merge_datasets({f"#{n}": d.part(split) if split else d for n, d in sets.items()})
+    return merge_datasets([d.part(split) if split else d for d in sets.values()])
