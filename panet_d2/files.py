@@ -126,7 +126,8 @@ def paused_gc(*, lasting: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
-        if lasting and not gc.get_freeze_count():
+        # Python freezes a few hundred objects itself. Any more are the program's, and must stay so.
+        if lasting and gc.get_freeze_count() < 1000:
             gc.freeze()
             gc.unfreeze()  # This leaves everything in the oldest generation.
         if enabled:

@@ -120,7 +120,8 @@ class DatasetBuilder:
         }
         if split is None:
             split = self.inventory.partition.split_of(file, *labels) or ""
-        if self.sets_aside(file, *labels, split=split):
+        if split == "test":
+            self.sets_aside(file, *labels, split=split)
             return record
         if split:
             record["split"] = split

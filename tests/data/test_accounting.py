@@ -111,3 +111,14 @@ def test_cvat_xml_is_not_taken_for_voc(tmp_path):
     for source in (tmp_path, tmp_path / "annotations.xml"):
         with pytest.raises(ValueError, match=r"CVAT's own XML.*COCO"):
             read_dataset(source)
+
+
+def test_yolo_labels_whose_whole_folder_of_images_is_missing(tmp_path):
+    save(tmp_path / "labels/b/1.txt", "0 .5 .5 .2 .2")
+    with pytest.raises(ValueError, match=r"image for .*1\.txt is missing"):
+        read_dataset(tmp_path)
+    for name in "ac":
+        save(tmp_path / f"labels/{name}/1.txt", "0 .5 .5 .2 .2")
+        save(tmp_path / f"images/{name}/1.jpg", noise(0))
+    missing = finding(read_dataset(tmp_path), "are missing")
+    assert (missing.severity, missing.objects_left_out) == ("fault", 1)

@@ -180,6 +180,11 @@ def refusal(folder: Path, files: list[Path]) -> ValueError:
                 f"{folder} needs a classes.txt if its label values are classes. If they are "
                 f"objects, name the folder of images as the data and {labels} as --masks"
             )
+    for path in filter(has_yolo_lines, _ending(files, ".txt")):
+        return ValueError(
+            f"The image for {path} is missing: YOLO's images lie beside their label files, or in "
+            "an images/ that mirrors labels/"
+        )
     causes = []
     for path in _ending(files, ".json")[:3]:
         try:

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from ...files import read_text
 from ...progress import progress_bar
 from ..builder import DatasetBuilder
 from ..dataset import Dataset, Record
-from ..images import is_image
+from ..images import is_image, list_files
 from ..inventory import Inventory
 from ..locate import entry_named, list_folder
 from ..names import fold
@@ -111,12 +112,25 @@ def _images_among(files: list[Path], label_files: LabelFiles) -> list[Path]:
     return inside if any(len(label_files.folders(i.parent)) > 1 for i in inside) else images
 
 
+def _image_folders(images: dict[Path, Any], label_files: LabelFiles) -> list[Path]:
+    """Those of these images, and those among them of which only the labels are left."""
+    folders, scopes = set(), defaultdict(list)
+    for folder, split in {(image.parent, split) for image, split in images.items()}:
+        folders.add(folder)
+        top = next((f for f in (folder, *folder.parents) if fold(f.name) == "images"), None)
+        scopes[top, split].append(folder)
+    for scope in {Path(os.path.commonpath(inner)) for (top, _), inner in scopes.items() if top}:
+        if (twin := label_files.folders(scope)[0]).is_dir():
+            folders |= {scope / f.relative_to(twin) for f in {p.parent for p in list_files(twin)}}
+    return sorted(folders)
+
+
 def _orphans(
     images: dict[Path, Any], label_files: LabelFiles, used: set[Path], inventory: Inventory
 ) -> list[tuple[Path, Path]]:
     """Each label file among these images' own whose image does not exist, after that image."""
     orphans = []
-    for folder in sorted({image.parent for image in images}):
+    for folder in _image_folders(images, label_files):
         stems = {folded_stem(p) for p in map(Path, list_folder(str(folder))) if is_image(p)}
         for home in label_files.folders(folder):
             names = sorted(set(list_folder(str(home)).values()))
