@@ -1,12 +1,12 @@
 """The training and validation data that a config names, read and checked."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
-from .dataset import Dataset
+from .dataset import Dataset, Record
 from .formats import read_dataset
 from .holdout import Cut, hold_out, hold_out_by_name
 from .likeness import copies_among
@@ -30,10 +30,11 @@ logger = logging.getLogger(__name__)
 class Splits:
     train: Dataset
     val: dict[str, Dataset]
+    unused: list[Record] = field(default_factory=list)  # The holdout left them on neither side.
 
     def as_task(self, *, semantic: bool) -> "Splits":
         val = {name: as_task(dataset, semantic=semantic) for name, dataset in self.val.items()}
-        return Splits(as_task(self.train, semantic=semantic), val)
+        return Splits(as_task(self.train, semantic=semantic), val, self.unused)
 
 
 def read_checked(source: str, masks: str = "", *, skip_bad_images: bool = False) -> Dataset:
@@ -75,6 +76,7 @@ def read_splits(cfg: CfgNode, cut: Cut = hold_out) -> Splits:
         record.pop("split", None)
     whole = merge_datasets(sets)
     train = whole.part("train")
+    unused: list[Record] = []
     if not names.TEST and names.HOLDOUT:
         held = whole.part("val").records if whole.is_split else []
         if held:
@@ -86,6 +88,8 @@ def read_splits(cfg: CfgNode, cut: Cut = hold_out) -> Splits:
             )
             gone = set(map(id, unsplit)) - set(map(id, rest.records))
             train = train.with_records([r for r in train.records if id(r) not in gone])
+            gap = gone - set(map(id, holdout.records))
+            unused = [record for record in unsplit if id(record) in gap]
             val = {"holdout": holdout.with_records(held + holdout.records)}
             separate_image_ids(val["holdout"].records)
         else:
@@ -95,7 +99,7 @@ def read_splits(cfg: CfgNode, cut: Cut = hold_out) -> Splits:
     for dataset in val.values():
         match_classes(train.classes if train.named else [], dataset, warn=True)
         _warn_of_flaws(train, dataset)
-    return Splits(train, val)
+    return Splits(train, val, unused)
 
 
 def _warn_of_flaws(train: Dataset, val: Dataset) -> None:

@@ -2,10 +2,11 @@
 
 The record is ``ModelCard.data``, so it travels in every checkpoint. It holds digests, no names::
 
-    {"train": ENTRIES, "val": [ENTRIES, ...], "earlier": "IMAGE IMAGE ..."}
+    {"train": ENTRIES, "val": [ENTRIES, ...], "unused": "IMAGE ...", "earlier": "IMAGE ..."}
 
-ENTRIES is a text with ``PATH:IMAGE:LABELS`` for each image. ``earlier`` has the images that the
-weights learnt from before: those of the starting model, and those since taken out of the data.
+ENTRIES is a text with ``PATH:IMAGE:LABELS`` for each image. ``unused`` has the near-copies that the
+holdout left on neither side. ``earlier`` has the images that the weights learnt from before: those
+of the starting model, and those since taken out of the data.
 """
 
 import hashlib
@@ -80,6 +81,10 @@ def _validated(data: DataRecord) -> set[str]:
     return {entry.image for entry in _parse(*data["val"])}
 
 
+def _unused(data: DataRecord) -> set[str]:
+    return set(data.get("unused", "").split())
+
+
 def record_data(splits: Splits, start: DataRecord | None = None) -> DataRecord:
     """The record of a run on ``splits``, which starts from weights with the record ``start``."""
 
@@ -87,7 +92,8 @@ def record_data(splits: Splits, start: DataRecord | None = None) -> DataRecord:
         return " ".join(":".join(entry) for entry in _entries(dataset))
 
     val = [text(dataset) for dataset in splits.val.values()]
-    data = {"train": text(splits.train), "val": val, "earlier": ""}
+    unused = " ".join(_images(splits.unused))
+    data = {"train": text(splits.train), "val": val, "unused": unused, "earlier": ""}
     return data | {"earlier": " ".join(sorted(_learnt(start) - _learnt(data))) if start else ""}
 
 
@@ -105,6 +111,7 @@ def holdout_of(card: ModelCard | None) -> Cut:
     held, learnt = _parse(*card.data["val"]), _learnt(card.data)
     held_images, held_paths = {entry.image for entry in held}, {entry.path for entry in held}
     trained_paths = {entry.path for entry in _parse(card.data["train"])}
+    unused = _unused(card.data)
 
     def cut(dataset: Dataset, share: float) -> tuple[Dataset, Dataset]:
         sides: tuple[list[Record], list[Record]] = [], []
@@ -113,7 +120,7 @@ def holdout_of(card: ModelCard | None) -> Cut:
             # The content outlasts a move, and the path outlasts an edit.
             if (image in held_images) != (image in learnt):
                 sides[image in held_images].append(record)
-            else:
+            elif image not in unused:
                 sides[_path(record) in held_paths].append(record)
             known = known or image in learnt or _path(record) in trained_paths
         if not (known or sides[True]):
@@ -205,7 +212,7 @@ def images_to_score(
     for name, card in cards.items():
         if data := _record_of(card):
             learnt |= _learnt(data)
-            unvalidated |= _learnt(data) - _validated(data)
+            unvalidated |= (_learnt(data) | _unused(data)) - _validated(data)
             if not card.data:
                 notes.append(
                     f"{name} has no record of its training images; they are taken to be those "
@@ -216,16 +223,16 @@ def images_to_score(
     if not learnt:
         return dataset, notes
     pairs = list(zip(dataset.records, _images(dataset.records), strict=True))
-    unseen = dataset.with_records([record for record, image in pairs if image not in learnt])
     kept = [pair for pair in pairs if pair[1] not in unvalidated]
+    unseen = dataset.with_records([record for record, image in kept if image not in learnt])
     if all_images or not unseen.objects():
         kept = pairs
     if len(kept) < len(pairs):
         notes.append(
-            f"{len(pairs) - len(kept)} of the {len(pairs)} images of {dataset.source} were "
-            "trained on, and are left out; --all-images scores them too."
+            f"{len(pairs) - len(kept)} of the {len(pairs)} images of {dataset.source} are training "
+            "images or their near-copies, and are left out; --all-images scores them too."
         )
-    if seen := len(kept) - len(unseen.records):
+    if seen := sum(image in learnt for _, image in kept):
         notes.append(
             f"{seen} of the {len(kept)} images scored were trained on, which inflates the scores."
         )

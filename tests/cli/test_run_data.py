@@ -14,7 +14,9 @@ from panet_d2.cli.data_flags import data_settings
 from panet_d2.data.holdout import hold_out_by_name
 from panet_d2.data.synthetic import generate_shapes
 from panet_d2.engine import hooks
+from panet_d2.engine.data_record import holdout_of, images_to_score, record_data
 from panet_d2.engine.recipe import prepare
+from panet_d2.weights.checkpoint import ModelCard
 
 SHORT = pairs({"SOLVER.MAX_ITER": 1, "DATASETS.HOLDOUT": 0.25})
 
@@ -190,3 +192,15 @@ def test_eval_scores_each_set_and_can_skip_bad_images(panet, trained, shapes, da
     assert panet(*words).status == 2
     done = panet(*words, "--skip-bad-images")
     assert list(json.loads(done.out)) == [str(shapes), str(data)] and "0002.jpg" in done.err
+
+
+def test_frames_that_the_holdout_left_on_neither_side_stay_there(twelve, config_file):
+    def with_a_gap(dataset, _):
+        return dataset.with_records(dataset.records[:8]), dataset.with_records(dataset.records[9:])
+
+    settings = {"DATASETS.TRAIN": str(twelve), "DATASETS.HOLDOUT": 0.25}
+    cfg, splits = prepare(config_file, settings, cut=with_a_gap)
+    card = ModelCard(cfg, [], [], data=record_data(splits))
+    assert record_data(prepare(config_file, settings, cut=holdout_of(card))[1]) == card.data
+    kept, _ = images_to_score(read_dataset(twelve), {"run": card})
+    assert [record["file_name"][-6:] for record in kept.records] == ["10.jpg", "11.jpg", "12.jpg"]
