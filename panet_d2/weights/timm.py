@@ -15,7 +15,9 @@ from .architectures import is_plain_resnet
 __all__ = [
     "HUB_PREFIX",
     "convert_resnet",
+    "hub_architecture",
     "hub_file",
+    "hub_name",
     "hub_settings",
     "is_torchvision_resnet",
     "resnet_key",
@@ -82,6 +84,22 @@ def hub_file(name: str, file: str) -> Path:
         ) from error
 
 
+def hub_architecture(name: str) -> str:
+    return read_json(hub_file(name, "config.json"))["architecture"]
+
+
+def hub_name(network: str) -> str:
+    """The weights of a timm network: those that its name gives, or else timm's default."""
+    import timm
+
+    card = timm.get_pretrained_cfg(network) if timm.is_model(network) else None
+    if not (card and card.hf_hub_id):
+        raise ValueError(
+            f"MODEL.TIMM.NAME {network!r} has no weights on the hub; set MODEL.WEIGHTS"
+        )
+    return HUB_PREFIX + card.hf_hub_id
+
+
 def hub_settings(name: str | None) -> dict[str, Any]:
     """The config values that these weights were trained with; with no name, torchvision's."""
     card = read_json(hub_file(name, "config.json")).get("pretrained_cfg", {}) if name else {}
@@ -110,8 +128,7 @@ class _HubHandler(PathHandler):
         with FileLock(folder / "lock"):
             if not converted.exists():
                 state = load_file(source)
-                architecture = read_json(hub_file(path, "config.json"))["architecture"]
-                plain = is_torchvision_resnet(state) and is_plain_resnet(architecture)
+                plain = is_torchvision_resnet(state) and is_plain_resnet(hub_architecture(path))
                 state = convert_resnet(state) if plain else _feature_weights(path, source)
                 with atomic_write(converted) as file:
                     torch.save(

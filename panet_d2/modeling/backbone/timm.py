@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
@@ -9,9 +10,16 @@ from torch import Tensor, nn
 
 from ...choices import one_of
 from .pafpn import build_fpn
-from .vit import ViTBackbone
+from .vit import QUARTERS_READ, TOKEN_STRIDE, ViTBackbone
 
-__all__ = ["TimmBackbone", "build_timm_backbone", "build_timm_fpn_backbone", "create_network"]
+__all__ = [
+    "TimmBackbone",
+    "build_timm_backbone",
+    "build_timm_fpn_backbone",
+    "create_network",
+    "is_plain_vit",
+    "token_bytes",
+]
 
 
 def is_plain_vit(name: str) -> bool:
@@ -31,6 +39,13 @@ def create_network(name: str, **arguments: Any) -> Any:
         return timm.create_model(name, **kind, **arguments)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"MODEL.TIMM.NAME {name!r} gives no feature extractor: {error}") from error
+
+
+def token_bytes(name: str, pixels: float) -> float:
+    """What a frozen ViT's cache holds for an image of this many pixels."""
+    with torch.device("meta"):
+        channels = len(QUARTERS_READ) * create_network(name).embed_dim
+    return 2 * channels * pixels / TOKEN_STRIDE**2
 
 
 class TimmBackbone(Backbone):

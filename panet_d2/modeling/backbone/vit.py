@@ -5,17 +5,20 @@ from typing import Any
 
 import fvcore.nn.weight_init as weight_init
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from detectron2.layers import Conv2d, get_norm
 from detectron2.modeling import Backbone
+from detectron2.utils import comm
 from torch import Tensor, nn
 
 from ...layers.resize import bicubic_matrix, bilinear
 
-__all__ = ["TOKEN_STRIDE", "TokenPyramid", "ViTBackbone"]
+__all__ = ["QUARTERS_READ", "TOKEN_STRIDE", "TokenPyramid", "ViTBackbone"]
 
 TOKEN_STRIDE = 16
-_QUARTERS_READ = (2, 3, 4)  # The tokens are read after these quarters of the blocks.
+_BATCHES_MEASURED = 100
+QUARTERS_READ = (2, 3, 4)  # The tokens are read after these quarters of the blocks.
 
 
 def _conv(inputs: int, outputs: int, size: int = 1, stride: int = 1, relu: bool = True) -> Conv2d:
@@ -33,6 +36,35 @@ def _conv(inputs: int, outputs: int, size: int = 1, stride: int = 1, relu: bool 
     return conv
 
 
+class Standardize(nn.Module):
+    """Gives each channel mean 0 and variance 1, by statistics from the first training batches.
+
+    A few of a ViT's channels are a hundred times as large as the rest, and would drown them.
+    BatchNorm would not do: on two images, it takes away what those images are of.
+    """
+
+    moments: Tensor
+    batches: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("moments", torch.tensor([[0.0], [1.0]]).repeat(1, channels))
+        self.register_buffer("batches", torch.tensor(0.0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training and torch.is_grad_enabled():
+            self._learn(x.detach().float())
+        mean, square = self.moments[:, :, None, None]
+        return (x - mean) * ((square - mean * mean).clamp(min=0) + 1e-4).rsqrt()
+
+    def _learn(self, x: Tensor) -> None:
+        moments = torch.stack([x.mean((0, 2, 3)), x.square().mean((0, 2, 3))])
+        if comm.get_world_size() > 1:
+            dist.all_reduce(moments.div_(comm.get_world_size()))
+        self.batches += 1
+        self.moments.lerp_(moments, (self.batches <= _BATCHES_MEASURED) / self.batches)
+
+
 class TokenPyramid(nn.Module):
     """Maps at strides 4 to 32, from tokens at stride 16 and the image itself.
 
@@ -46,6 +78,7 @@ class TokenPyramid(nn.Module):
         super().__init__()
         self.channels = (width // 4, width // 2, width, width)
         fine, middle = self.channels[:2]
+        self.standardize = Standardize(token_channels)
         self.dropout = nn.Dropout2d(dropout)
         self.join = _conv(token_channels, width, relu=False)
         self.split = Conv2d(width, 4 * middle, 1)
@@ -57,7 +90,7 @@ class TokenPyramid(nn.Module):
     def forward(self, image: Tensor, tokens: Tensor) -> list[Tensor]:
         """``image`` is (N, 3, H, W), and ``tokens`` (N, C, H / 16, W / 16)."""
         detail = self.detail4(self.detail2(image))
-        at_16 = self.join(self.dropout(tokens))
+        at_16 = self.join(self.dropout(self.standardize(tokens)))
         at_8 = F.pixel_shuffle(self.split(F.gelu(at_16)), 2) + self.detail8(detail)
         at_4 = detail + bilinear(self.narrow(at_8), detail.shape[2:])
         return [at_4, at_8, at_16, F.avg_pool2d(at_16, 2)]
@@ -90,7 +123,7 @@ class ViTBackbone(Backbone):
         if width < 128 or width % 128:
             raise ValueError(f"MODEL.TIMM.PYRAMID_DIM is {width}; it must be a multiple of 128")
         self.model, depth = model, len(model.blocks)
-        self.blocks_read = [max(depth * quarter // 4, 1) for quarter in _QUARTERS_READ]
+        self.blocks_read = [max(depth * quarter // 4, 1) for quarter in QUARTERS_READ]
         channels = model.patch_embed.proj.in_channels, len(self.blocks_read) * model.embed_dim
         self.pyramid = TokenPyramid(*channels, width, dropout)
         self._out_features = ["res2", "res3", "res4", "res5"]
