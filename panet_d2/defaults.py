@@ -11,6 +11,7 @@ _BY_NODE: dict[str, dict[str, Any]] = {
         "RAMP_STEPS": 500,
         "BOTTOM_UP.BASE": "build_resnet_backbone",
         "BOTTOM_UP.RELU": True,
+        "BOTTOM_UP.GATE": 0.0,
         "POOLING.BRANCHES": ("box", "mask", "keypoint"),
         "POOLING.FUSION": "max",
         "POOLING.FUSE_AFTER_FIRST_LAYER": True,
@@ -23,6 +24,7 @@ _BY_NODE: dict[str, dict[str, Any]] = {
         "MASK_FC.CONV_DIMS": (256, 128),
         "MASK_FC.MERGE": "sum",
         "MASK_FC.RELU": True,
+        "MASK_FC.GAIN": 1.0,
     },
     "MODEL.SOLO": {
         "NUM_CLASSES": 80,
@@ -94,7 +96,7 @@ _BY_NODE: dict[str, dict[str, Any]] = {
         "SEGMENTATION.C": 0.001,
         "SEGMENTATION.EPSILON": 0.1,
     },
-    "MODEL.REFINING": {"MASKS_PER_IMAGE": 16, "SECOND_PASS": 40, "MASK_SCORES": True},
+    "MODEL.REFINING": {"MASKS_PER_IMAGE": 16, "SECOND_PASS": True},
     "MODEL.TIMM": {
         "NAME": "",
         "FREEZE_BN": True,

@@ -14,10 +14,13 @@ from detectron2.modeling.roi_heads.mask_head import MaskRCNNConvUpsampleHead
 from detectron2.structures import Boxes, ImageList
 from torch import Tensor, nn
 
+from ..modeling.panet.refining import RefiningROIHeads, by_mask_quality, second_pass_boxes
 from .graph import Exported
 from .pooling import for_export
 
 __all__ = ["ExportedRCNN"]
+
+_SPARE_BOX = torch.tensor([[0.0, 0, 1, 1]])  # Some runtimes cannot take an empty batch.
 
 
 def _within(boxes: Tensor, extent: Tensor) -> Tensor:
@@ -46,7 +49,7 @@ class ExportedRCNN(Exported):
             raise ValueError(
                 "Of the R-CNNs, export takes Faster, Mask and Cascade, with or without PANet"
             )
-        self.masks = model.roi_heads.mask_on
+        self.masks, self.refining = heads.mask_on, isinstance(heads, RefiningROIHeads)
         if self.masks and not isinstance(model.roi_heads.mask_head, MaskRCNNConvUpsampleHead):
             raise ValueError(f"Export does not take a {type(model.roi_heads.mask_head).__name__}")
         self.box_pooler = for_export(heads.box_pooler, cfg)
@@ -67,12 +70,13 @@ class ExportedRCNN(Exported):
         results = original[kept], scores[kept], classes[kept]
         if not self.masks:
             return results
-        # One spare box, since some runtimes cannot take an empty batch.
         spare = F.pad(kept, (0, 1), value=-1)
-        boxes, original = (
-            torch.cat([b, torch.tensor([[0.0, 0, 1, 1]])])[spare] for b in (boxes, original)
-        )
+        boxes, original = (torch.cat([b, _SPARE_BOX])[spare] for b in (boxes, original))
         masks = self._mask_grids(features, boxes, F.pad(classes, (0, 1))[spare])
+        if self.refining:
+            order, scores = by_mask_quality(results[1], masks[:-1], threshold)
+            results = results[0][order], scores, results[2][order]
+            masks, original = (x[F.pad(order, (0, 1), value=-1)] for x in (masks, original))
         if not self.mask_grids:
             side = int(masks.shape[-1])
             down = _paste_weights(original[:, 1], original[:, 3], size[1], side)
@@ -80,21 +84,34 @@ class ExportedRCNN(Exported):
             masks = down @ masks @ across.transpose(1, 2) >= 0.5
         return *results, masks[:-1]
 
-    def _detect(
-        self, features: dict[str, Tensor], boxes: Tensor, extent: Tensor, threshold: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _classify(
+        self, features: dict[str, Tensor], boxes: Tensor, extent: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """(R, 4) regions to moved boxes, (R, 1 or K, 4), and (R, K + 1) scores."""
         heads, stage_scores = self.model.roi_heads, []
         maps = [features[name] for name in heads.box_in_features]
-        stages = [(heads.box_head, heads.box_predictor)]
-        if isinstance(heads.box_head, nn.ModuleList):
-            stages = list(zip(heads.box_head, heads.box_predictor, strict=True))
-        for head, predictor in stages:
+        for head, predictor in self._stages():
             logits, deltas = predictor(head(self.box_pooler(maps, [Boxes(boxes.reshape(-1, 4))])))
             moved = predictor.box2box_transform.apply_deltas(deltas, boxes.reshape(-1, 4))
             boxes = _within(moved.reshape(-1, int(deltas.shape[1]) // 4, 4), extent)
             sigmoid = getattr(predictor, "use_sigmoid_ce", False)
             stage_scores.append(logits.sigmoid() if sigmoid else logits.softmax(1))
-        scores = torch.stack(stage_scores).mean(0)[:, :-1]
+        return boxes, torch.stack(stage_scores).mean(0)
+
+    def _stages(self) -> list[tuple[Any, Any]]:
+        heads = self.model.roi_heads
+        if isinstance(heads.box_head, nn.ModuleList):
+            return list(zip(heads.box_head, heads.box_predictor, strict=True))
+        return [(heads.box_head, heads.box_predictor)]
+
+    def _detect(
+        self, features: dict[str, Tensor], boxes: Tensor, extent: Tensor, threshold: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        boxes, scores = self._classify(features, boxes, extent)
+        if self.refining and self.model.roi_heads.second_pass:
+            again = torch.cat([second_pass_boxes(boxes, scores, threshold), _SPARE_BOX])
+            boxes, scores = (output[:-1] for output in self._classify(features, again, extent))
+        scores, predictor = scores[:, :-1], self._stages()[-1][1]
         count = int(scores.shape[1])
         chosen = (scores.flatten() > threshold).nonzero()[:, 0]
         classes = chosen % count

@@ -57,6 +57,8 @@ class MultiLevelROIPooler(nn.Module):
         stack_in_training: return a real tensor in training, for ROI heads that touch the value on
             its way to the head, as Cascade R-CNN does to scale its gradient.
         inclusive_boxes: take 1 from x2 and y2 first, the convention of the authors' code.
+        gate: above 0, each level's grid starts this far from that of the box's own level, and
+            that share is learned for each pair of levels.
         ramp_steps: how long it takes to go from the stock pooler's one level to all of them.
     """
 
@@ -97,11 +99,11 @@ class MultiLevelROIPooler(nn.Module):
         if mixed or (self.training and self.stack_in_training):
             levels = torch.stack([grid.permute(0, 2, 3, 1) for grid in levels.unbind()])
             if mixed:
-                # At first every level shows the grid that the stock pooler would have chosen.
+                # At a share of 0, every level shows the grid that the stock pooler would choose.
                 assigned = assign_boxes_to_levels(box_lists, *self.assignment)
-                stock = levels[assigned, torch.arange(len(rois), device=rois.device)]
+                stock = levels[assigned, torch.arange(rois.shape[0], device=rois.device)]
                 if self.gates is not None:
-                    share = share * F.embedding(assigned, self.gates).T[:, :, None, None, None]
+                    share = share * F.embedding(assigned, self.gates).t()[:, :, None, None, None]
                 levels = torch.lerp(stock, levels, share)
             levels = levels.permute(0, 1, 4, 2, 3)
         if self.fusion:

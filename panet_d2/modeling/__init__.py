@@ -3,10 +3,17 @@
 from .backbone.dilated import DilatedResNet
 from .backbone.pafpn import PAFPN
 from .backbone.timm import TimmBackbone
+from .backbone.vit import ViTBackbone
 from .panet.anchors import PANetRoundedAnchorGenerator
 from .panet.box_head import PANetBoxHead
 from .panet.mask_head import PANetMaskHead
-from .panet.roi_heads import PANetCascadeROIHeads, PANetROIHeads, add_adaptive_pooling
+from .panet.refining import RefiningROIHeads
+from .panet.roi_heads import (
+    PANetCascadeROIHeads,
+    PANetRefiningROIHeads,
+    PANetROIHeads,
+    add_adaptive_pooling,
+)
 from .rcnn.meta_arch import ClassicRCNN
 from .solo.meta_arch import SOLO, DecoupledSOLO, PANetSOLOv2
 from .stlnet.head import STLNetHead
@@ -23,11 +30,14 @@ __all__ = [
     "PANetCascadeROIHeads",
     "PANetMaskHead",
     "PANetROIHeads",
+    "PANetRefiningROIHeads",
     "PANetRoundedAnchorGenerator",
     "PANetSOLOv2",
+    "RefiningROIHeads",
     "STLNetHead",
     "TextureBranch",
     "TimmBackbone",
+    "ViTBackbone",
     "add_adaptive_pooling",
     "upgrade_config",
     "upgrade_model",

@@ -25,7 +25,7 @@ _PER_CLASS = re.compile(
     r"\.(cls_score|bbox_pred|mask_head\.predictor|point_head\.predictor|prediction)\.(weight|bias)$"
     r"|^(cls_score|sem_seg_head\.(classifier|auxiliary)\.2|svm|regressor)\.(weight|bias|fitted)$"
 )
-_NEW_PARTS = re.compile(r"\.(pan_path|fc_branch)\.")
+_NEW_PARTS = re.compile(r"\.(pan_path|fc_branch)\.|_pooler\.gates$")
 # No pretrained file holds a deformable convolution's offsets, or a transformer's pyramid.
 _NEW_IN_BACKBONE = re.compile(r"_offset|\.pyramid\.")
 _RAMP = ".ramp.progress"

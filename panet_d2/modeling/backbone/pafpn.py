@@ -17,9 +17,15 @@ __all__ = ["PAFPN", "BottomUpPath", "build_fpn", "build_pafpn_backbone"]
 
 
 class BottomUpPath(nn.Module):
-    """N(0) = P(0), then N(i+1) = smooth(P(i+1) + down(N(i))), from fine to coarse."""
+    """N(0) = P(0), then N(i+1) = smooth(P(i+1) + down(N(i))), from fine to coarse.
 
-    def __init__(self, levels: int, channels: int, norm: Any, relu: bool, ramp_steps: int) -> None:
+    With a ``gate`` above 0, N(i+1) is P(i+1) plus that result times a gate for each channel,
+    which starts at this value. A short run then keeps what FPN has found.
+    """
+
+    def __init__(
+        self, levels: int, channels: int, norm: Any, relu: bool, gate: float, ramp_steps: int
+    ) -> None:
         super().__init__()
 
         def conv(stride: int) -> Conv2d:
@@ -38,12 +44,15 @@ class BottomUpPath(nn.Module):
 
         self.down = nn.ModuleList(conv(2) for _ in range(levels - 1))
         self.smooth = nn.ModuleList(conv(1) for _ in range(levels - 1))
+        self.gates = nn.Parameter(torch.full((levels - 1, channels), gate)) if gate else None
         self.ramp = Ramp(ramp_steps)
 
     def forward(self, pyramid: list[Tensor]) -> list[Tensor]:
         path, share = [pyramid[0]], self.ramp()
         for level, down, smooth in zip(pyramid[1:], self.down, self.smooth, strict=True):
             merged = smooth(level + down(path[-1]))
+            if self.gates is not None:
+                merged = level + merged * self.gates[len(path) - 1, :, None, None]
             path.append(merged if share == 1 else torch.lerp(level, merged.to(level.dtype), share))
         return path
 
@@ -52,14 +61,26 @@ class PAFPN(FPN):
     """Takes FPN's arguments and keeps its keys and output names: ``p3`` holds the paper's N3."""
 
     def __init__(
-        self, *, norm: Any = "", relu: bool = True, ramp_steps: int = DEFAULT_STEPS, **kwargs: Any
+        self,
+        *,
+        norm: Any = "",
+        relu: bool = True,
+        gate: float = 0.0,
+        ramp_steps: int = DEFAULT_STEPS,
+        **kwargs: Any,
     ) -> None:
         super().__init__(norm=norm, **kwargs)
-        self._add_path(norm, relu, ramp_steps)
+        self._add_path(norm, relu, gate, ramp_steps)
 
     @classmethod
     def from_fpn(
-        cls, fpn: Backbone, *, norm: Any, relu: bool = True, ramp_steps: int = DEFAULT_STEPS
+        cls,
+        fpn: Backbone,
+        *,
+        norm: Any,
+        relu: bool = True,
+        gate: float = 0.0,
+        ramp_steps: int = DEFAULT_STEPS,
     ) -> "PAFPN":
         """A PAFPN that takes over a built FPN's layers."""
         if type(fpn) is not FPN:
@@ -68,17 +89,19 @@ class PAFPN(FPN):
             )
         neck = cls.__new__(cls)
         neck.__setstate__({**vars(fpn), "_modules": dict(fpn._modules)})
-        neck._add_path(norm, relu, ramp_steps)
+        neck._add_path(norm, relu, gate, ramp_steps)
         return neck
 
-    def _add_path(self, norm: Any, relu: bool, ramp_steps: int) -> None:
+    def _add_path(self, norm: Any, relu: bool, gate: float, ramp_steps: int) -> None:
         if len(self.in_features) < 2:
             raise ValueError(
                 "The bottom-up path needs at least two levels in MODEL.FPN.IN_FEATURES"
             )
         channels = self.output_convs[0].out_channels
         with separate_random_stream():
-            self.pan_path = BottomUpPath(len(self.in_features), channels, norm, relu, ramp_steps)
+            self.pan_path = BottomUpPath(
+                len(self.in_features), channels, norm, relu, gate, ramp_steps
+            )
         first = self._out_features[0].replace("p", "fpn_output")
         self.pan_path.ramp.begin_on_stock_weights(self, f"{first}.weight", "pan_path.down.0.weight")
 
@@ -116,6 +139,7 @@ def _on_top_of(name: str, cfg: CfgNode, input_shape: ShapeSpec) -> PAFPN:
         base if isinstance(base, FPN) else build_fpn(cfg, base),
         norm=cfg.MODEL.FPN.NORM,
         relu=cfg.MODEL.PANET.BOTTOM_UP.RELU,
+        gate=cfg.MODEL.PANET.BOTTOM_UP.GATE,
         ramp_steps=ramp_steps(cfg.MODEL.PANET.RAMP_STEPS, cfg.SOLVER.MAX_ITER),
     )
 

@@ -20,11 +20,26 @@ __all__ = ["FullyConnectedBranch", "PANetMaskHead"]
 _MERGES: dict[str, Any] = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum}
 
 
+class _Gain(nn.Module):
+    def __init__(self, gain: float) -> None:
+        super().__init__()
+        self.gain = gain
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.gain
+
+
 class FullyConnectedBranch(nn.Sequential):
     """(R, C, H, W) to one class-agnostic logit map, (R, 1, 2H, 2W)."""
 
     def __init__(
-        self, input_shape: ShapeSpec, *, conv_dims: Sequence[int], norm: Any, relu: bool
+        self,
+        input_shape: ShapeSpec,
+        *,
+        conv_dims: Sequence[int],
+        norm: Any,
+        relu: bool,
+        gain: float = 1.0,
     ) -> None:
         super().__init__()
         channels, height, width = input_shape.channels, input_shape.height, input_shape.width
@@ -45,6 +60,8 @@ class FullyConnectedBranch(nn.Sequential):
         self.branch_fc = nn.Linear(channels * height * width, 4 * height * width)
         nn.init.normal_(self.branch_fc.weight, std=0.01)
         nn.init.zeros_(self.branch_fc.bias)
+        if gain != 1:
+            self.gain = _Gain(gain)
         if relu:  # Not in the paper, but in the authors' code.
             self.relu = nn.ReLU()
         self.unflatten = nn.Unflatten(1, (1, 2 * height, 2 * width))
@@ -59,6 +76,8 @@ class PANetMaskHead(MaskRCNNConvUpsampleHead):
         branch_dims: the widths of the branch's convs.
         merge: "sum", "prod" or "max".
         branch_relu: whether a ReLU follows the branch's fc layer.
+        branch_gain: a factor on that layer's output. Its thousands of inputs make it move far
+            faster than the convs under an optimizer such as Adam, unless this is small.
         ramp_steps: how long the branch takes to come in, after weights without it are loaded.
     """
 
@@ -73,6 +92,7 @@ class PANetMaskHead(MaskRCNNConvUpsampleHead):
         branch_dims: Sequence[int] = (256, 128),
         merge: str = "sum",
         branch_relu: bool = True,
+        branch_gain: float = 1.0,
         ramp_steps: int = DEFAULT_STEPS,
         **kwargs: Any,
     ) -> None:
@@ -89,7 +109,7 @@ class PANetMaskHead(MaskRCNNConvUpsampleHead):
         )
         with separate_random_stream():
             self.fc_branch = FullyConnectedBranch(
-                shape, conv_dims=branch_dims, norm=conv_norm, relu=branch_relu
+                shape, conv_dims=branch_dims, norm=conv_norm, relu=branch_relu, gain=branch_gain
             )
 
         self.ramp = Ramp(ramp_steps)
@@ -104,6 +124,7 @@ class PANetMaskHead(MaskRCNNConvUpsampleHead):
             "branch_dims": branch.CONV_DIMS,
             "merge": branch.MERGE,
             "branch_relu": branch.RELU,
+            "branch_gain": branch.GAIN,
             "ramp_steps": ramp_steps(cfg.MODEL.PANET.RAMP_STEPS, cfg.SOLVER.MAX_ITER),
         }
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torchvision
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec, cat
 from detectron2.modeling import ROI_HEADS_REGISTRY, StandardROIHeads
@@ -13,9 +14,11 @@ from detectron2.structures import Boxes, ImageList, Instances
 from fvcore.nn import giou_loss
 from torch import Tensor
 
-__all__ = ["QualityOutputLayers", "RefiningROIHeads", "expected_mask_iou"]
+__all__ = ["QualityOutputLayers", "RefiningROIHeads", "by_mask_quality", "second_pass_boxes"]
 
 _JITTER = 0.18  # The most that a jittered box's sides spread, as a share of its size.
+_HOPELESS = 0.05  # A second look seldom makes an object of a region that scores less.
+_SAME_BOX = 0.8
 
 
 def _paired_iou(first: Tensor, second: Tensor) -> Tensor:
@@ -24,18 +27,38 @@ def _paired_iou(first: Tensor, second: Tensor) -> Tensor:
     return shared / (Boxes(first).area() + Boxes(second).area() - shared).clamp(min=1e-6)
 
 
-def expected_mask_iou(probabilities: Tensor) -> Tensor:
-    """(R, H, W) to (R,): the IoU that each mask would have if its probabilities were true."""
-    cells = probabilities.flatten(1)
+def by_mask_quality(
+    scores: Tensor, masks: Tensor, threshold: Tensor | float
+) -> tuple[Tensor, Tensor]:
+    """Multiply each score by the IoU that its mask would have if its probabilities were true.
+
+    Args:
+        masks: (R, H, W) probabilities.
+
+    Returns:
+        The detections that stay above ``threshold``, best first, and their new scores.
+    """
+    cells = masks.flatten(1)
     inside = (cells >= 0.5).to(cells.dtype)
     shared = (cells * inside).sum(1)
-    return shared / (inside.sum(1) + cells.sum(1) - shared).clamp(min=1e-6)
+    scores = scores * shared / (inside.sum(1) + cells.sum(1) - shared).clamp(min=1e-6)
+    scores, order = scores.sort(descending=True)
+    kept = (scores > threshold).nonzero()[:, 0]
+    return order[kept], scores[kept]
+
+
+def second_pass_boxes(boxes: Tensor, scores: Tensor, threshold: Tensor | float) -> Tensor:
+    """From (R, 1 or K, 4) boxes and (R, K + 1) scores, the distinct boxes that may yet be kept."""
+    best, classes = scores[:, :-1].max(1)
+    # A higher threshold must only remove detections, and not change the others.
+    hopeful = (best > torch.as_tensor(threshold).clamp(max=_HOPELESS)).nonzero()[:, 0]
+    count = int(boxes.shape[1])
+    own = boxes.flatten(0, 1)[hopeful * count + (classes[hopeful] if count > 1 else 0)]
+    return own[torchvision.ops.nms(own.float(), best[hopeful].float(), _SAME_BOX)]
 
 
 class QualityOutputLayers(FastRCNNOutputLayers):
     """Learns boxes by GIoU, and as a class's score the IoU of the box that it predicts."""
-
-    soft = True
 
     def losses(self, predictions: tuple[Tensor, Tensor], proposals: list[Instances]) -> dict:
         logits, deltas = (output.float() for output in predictions)
@@ -48,7 +71,7 @@ class QualityOutputLayers(FastRCNNOutputLayers):
         own = deltas[on_object, classes[on_object].clamp(max=deltas.shape[1] - 1)]
         boxes = self.box2box_transform.apply_deltas(own, regions[on_object])
         quality = logits.new_zeros(len(logits))
-        quality[on_object] = _paired_iou(boxes.detach(), wanted[on_object]) if self.soft else 1.0
+        quality[on_object] = _paired_iou(boxes.detach(), wanted[on_object])
         targets = F.one_hot(classes, self.num_classes + 1) * quality[:, None]
         targets[:, -1] = 1 - quality
         losses = {
@@ -64,12 +87,12 @@ class RefiningROIHeads(StandardROIHeads):
 
     Training adds jittered true boxes to the proposals, so that the heads learn before the RPN has,
     and shares the positive regions fairly among objects and classes. Masks learn on the boxes that
-    the box head predicts, as they are used later.
+    the box head predicts, as they are used later. Detections are ranked
+    :func:`by_mask_quality` too.
 
     Args:
         masks_per_image: the most regions of an image that the mask head trains on.
-        second_pass: how many of an image's best boxes the box head looks at again in inference.
-        mask_scores: multiply each score by its mask's :func:`expected_mask_iou`.
+        second_pass: in inference, the box head looks again at the boxes that it has moved.
     """
 
     @configurable
@@ -77,13 +100,12 @@ class RefiningROIHeads(StandardROIHeads):
         self,
         *,
         masks_per_image: int = 16,
-        second_pass: int = 0,
-        mask_scores: bool = True,
+        second_pass: bool = True,
         **stock: Any,
     ) -> None:
         super().__init__(**stock)
         self.masks_per_image = masks_per_image
-        self.second_pass, self.mask_scores = second_pass, mask_scores
+        self.second_pass = second_pass
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
@@ -159,24 +181,23 @@ class RefiningROIHeads(StandardROIHeads):
             boxes = predictor.predict_boxes(predictions, proposals)
             scores = predictor.predict_probs(predictions, proposals)
             proposals = [
-                Instances(p.image_size, proposal_boxes=Boxes(self.best_boxes(b, s)))
+                Instances(p.image_size, proposal_boxes=self._candidates(b, s, p.image_size))
                 for p, b, s in zip(proposals, boxes, scores, strict=True)
             ]
-            for own in proposals:
-                own.proposal_boxes.clip(own.image_size)
             predictions = self._predict(features, [p.proposal_boxes for p in proposals])
         return predictor.inference(predictions, proposals)[0]
 
-    def best_boxes(self, boxes: Tensor, scores: Tensor) -> Tensor:
-        """(R, 4 or 4K) boxes and (R, K + 1) scores to the boxes of the second pass."""
-        best, classes = scores[:, :-1].max(1)
-        order = best.argsort(descending=True)[: self.second_pass]
-        order = order[best[order] > self.box_predictor.test_score_thresh / 2]
-        boxes = boxes.unflatten(1, (-1, 4))
-        return boxes[order, classes[order].clamp(max=boxes.shape[1] - 1)]
+    def _candidates(self, boxes: Tensor, scores: Tensor, size: tuple[int, int]) -> Boxes:
+        moved = Boxes(boxes.reshape(-1, 4))
+        moved.clip(size)
+        each, threshold = boxes.shape[1] // 4, self.box_predictor.test_score_thresh
+        return Boxes(second_pass_boxes(moved.tensor.view(-1, each, 4), scores, threshold))
 
     def _rescored(self, found: Instances) -> Instances:
-        if not (self.mask_on and self.mask_scores):
+        if not self.mask_on:
             return found
-        found.scores = found.scores * expected_mask_iou(found.pred_masks[:, 0])
-        return found[found.scores.argsort(descending=True, stable=True)]
+        threshold = self.box_predictor.test_score_thresh
+        order, scores = by_mask_quality(found.scores, found.pred_masks[:, 0], threshold)
+        found = found[order]
+        found.scores = scores
+        return found

@@ -54,6 +54,7 @@ def add_adaptive_pooling(
         inclusive_boxes: pool boxes one pixel short, as the authors' weights expect.
         reinitialize: draw new weights for each level's layer, instead of copying the head's.
         coarse_gain: how strongly each such new layer starts, beside the finest level's.
+        gate: above 0, the learned share by which each level starts apart from a box's own.
         ramp_steps: how long the other levels take to come in, after stock weights are loaded.
     """
     if isinstance(branches, str) or not set(branches) <= set(BRANCHES):
