@@ -1,3 +1,4 @@
+# Where the automatic recipe starts. It then fits backbone, widths, levels and schedule to the data.
 _BASE_: "../quick/panet.yaml"
 MODEL:
   WEIGHTS: "hf://timm/vit_small_patch14_reg4_dinov2.lvd142m"
@@ -25,8 +26,18 @@ MODEL:
     CLS_AGNOSTIC_MASK: True
   REFINING:
     MASKS_PER_IMAGE: 6
+  PANET:  # Each part starts close to Mask R-CNN, and learns how far to leave it.
+    BOTTOM_UP:
+      RELU: False
+      GATE: 0.3
+    POOLING:
+      SHARED: True
+      GATE: 0.1
+    MASK_FC:
+      GAIN: 0.05
 SOLVER:
   OPTIMIZER: "Muon"
   BASE_LR: 0.002
+  BACKBONE_LR_FACTOR: 0.1
   CLIP_GLOBAL_NORM: 5.0
   WARMUP_ITERS: 30

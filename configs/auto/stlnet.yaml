@@ -1,3 +1,4 @@
+# Where the automatic recipe starts for STLNet. Texture is at stride 8, and context at 16.
 _BASE_: "../quick/stlnet.yaml"
 MODEL:
   WEIGHTS: "hf://timm/vit_small_patch14_reg4_dinov2.lvd142m"
@@ -15,5 +16,7 @@ MODEL:
 SOLVER:
   OPTIMIZER: "Muon"
   BASE_LR: 0.002
+  BACKBONE_LR_FACTOR: 0.1
   CLIP_GLOBAL_NORM: 5.0
   WARMUP_ITERS: 30
+  MAX_ITER: 1000

@@ -1,5 +1,6 @@
 """Reading images: the one way for training, evaluation and prediction."""
 
+import os
 import threading
 import warnings
 from collections.abc import Iterator
@@ -46,12 +47,13 @@ def is_image(path: Path) -> bool:
 def list_files(folder: Path) -> list[Path]:
     """The files at any depth, in order, less hidden ones and the litter that macOS zips carry."""
     found = []
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name == "__MACOSX":
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.startswith(".") or entry.name == "__MACOSX":
             continue
-        if not path.is_dir():
+        path, linked = folder / entry.name, entry.is_symlink()
+        if not (os.path.isdir(path) if linked else entry.is_dir()):  # That raises on a loop.
             found.append(path)
-        elif not (path.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
+        elif not (linked and folder.resolve().is_relative_to(path.resolve())):
             found += list_files(path)
     return found
 

@@ -22,13 +22,14 @@ def _words(name: str) -> Words:
 
 def _partner(words: Words, known: dict[Words, int], run_together: bool) -> int | None:
     spelt_out = tuple(re.sub("left|right", lambda side: _OTHER[side[0]], word) for word in words)
-    guesses = [spelt_out]
+    guesses = []
     for place, word in enumerate(words):
         before, after = words[:place], words[place + 1 :]
         # Beside ``row A`` and ``row B``, ``row L`` is a letter and no side.
         letters = sum((*before, letter, *after) in known for letter in "abcdefghijkmnopqstuvwxyz")
         if word in _OTHER and (len(word) > 1 or letters < 2):
             guesses.append((*before, _OTHER[word], *after))
+    guesses.append(spelt_out)
     if run_together and words and words[0][0] in "lr":
         guesses.append((_OTHER[words[0][0]] + words[0][1:], *words[1:]))
     return next((known[guess] for guess in guesses if guess != words and guess in known), None)

@@ -87,7 +87,9 @@ class Symmetry:
         present = Counter(annotation["category_id"] for annotation in dataset.objects())
         wanted = max(min(_WANTED, _MOST_OBJECTS // len(present)), _FEWEST)
         taken: Counter = Counter()
-        described, classes, images = [], [], []
+        described: list[list[np.ndarray]] = []
+        classes: list[int] = []
+        images: list[int] = []
         generator = np.random.default_rng(0)
         for number in generator.permutation(len(dataset.records)).tolist():
             record, here = dataset.records[number], Counter[int]()
@@ -118,15 +120,16 @@ class Symmetry:
 
     def _confused(self, change: Change, becomes: Sequence[int]) -> list[str]:
         """The classes whose changed objects stop looking like the class that they would become."""
-        confused = set()
+        confused, changed = set(), np.array(becomes)[self.classes]
         for grids in self.views:
             before, after = (
                 self.classes[self._distances(shown, grids).argmin(1)]
                 for shown in (grids, change(grids))
             )
             for index in np.unique(self.classes):
-                own = self.classes == index
-                if _clear_excess(before[own] == index, after[own] == becomes[index]):
+                # A pair is judged as one, so that a bias towards either of the two cancels.
+                own = np.isin(self.classes, (index, becomes[index]))
+                if _clear_excess((before == self.classes)[own], (after == changed)[own]):
                     confused.add(self.names[index])
         return sorted(confused)
 

@@ -24,9 +24,9 @@ from .build import autocast
 from .detections import Detection, detect
 from .scoring import Scores, score, tasks_of
 
-__all__ = ["Cancelled", "detect_all", "evaluate", "validation_losses"]
+__all__ = ["LOSS_IMAGES", "Cancelled", "detect_all", "evaluate", "validation_losses"]
 
-_LOSS_IMAGES = 100
+LOSS_IMAGES = 100
 
 
 class Cancelled(Exception):
@@ -105,7 +105,7 @@ def validation_losses(
     own_class = {theirs: own for own, theirs in enumerate(match_classes(card.classes, dataset))}
     usable = learnable_records(cfg, dataset)
     records: list[Any] = []
-    for record in usable[:: -(-len(usable) // _LOSS_IMAGES) or 1]:
+    for record in usable[:: -(-len(usable) // LOSS_IMAGES) or 1]:
         known = [a for a in record["annotations"] if a["category_id"] in own_class]
         renumbered = [{**a, "category_id": own_class[a["category_id"]]} for a in known]
         records.append({**record, "annotations": renumbered})

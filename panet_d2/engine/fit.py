@@ -104,6 +104,11 @@ def check_trainable(cfg: CfgNode) -> None:
             f"SOLVER.IMS_PER_BATCH {solver.IMS_PER_BATCH} does not divide among {workers} "
             f"processes and SOLVER.ACCUMULATION_STEPS {solver.ACCUMULATION_STEPS}"
         )
+    if "timm" in cfg.MODEL.BACKBONE.NAME and cfg.MODEL.TIMM.FREEZE_AT and not cfg.MODEL.WEIGHTS:
+        raise ValueError(
+            "MODEL.WEIGHTS is empty, so the frozen layers would stay random. Give pretrained "
+            "weights, or set MODEL.TIMM.FREEZE_AT 0"
+        )
     frozen = "resnet" in cfg.MODEL.BACKBONE.NAME and cfg.MODEL.RESNETS.NORM == "FrozenBN"
     if lazy := lazy_of(cfg):
         frozen = OmegaConf.select(lazy, "model.backbone.bottom_up.stages.norm") == "FrozenBN"

@@ -1,8 +1,10 @@
-"""Choosing a model and a schedule for the user's hardware and data."""
+"""Choosing a model, its augmentation and its schedule for the user's hardware and data."""
 
+import functools
 import logging
 import math
 import os
+import time
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
@@ -13,36 +15,38 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 from detectron2.utils import comm
 
-from ..config import default_config, flatten, load_config
-from ..data.check import object_sides
+from ..config import flatten, load_config
 from ..data.dataset import Dataset
 from ..data.holdout import Cut, hold_out
 from ..data.splits import Splits, read_splits
+from ..data.symmetry import Symmetry
 from ..modeling.families import family_of
-from ..weights.checkpoint import read_checkpoint
+from ..weights.checkpoint import Checkpoint, read_checkpoint
 from ..weights.settings import describe, is_detector, source_settings
 from .build import settle
 from .fit import fit_to_sizes
+from .model_choice import choose_config, model_settings, sizes_by_class, tier_for
+from .schedule import follow_batch, reuse_batches, set_epochs, set_minutes
 
 __all__ = ["follow_batch", "prepare", "starting_config"]
 
 logger = logging.getLogger(__name__)
-_VALIDATIONS = 5
-# Smallest and largest short side, epochs, and the fewest and most steps.
-_LIMITS = {"cpu": (256, 512, 5, 600, 3000), "cuda": (512, 1024, 30, 1500, 20000)}
+# Epochs, the fewest and the most steps, and validations; by the config's folder and the device.
+_SCHEDULES = {
+    ("auto", "cpu"): (10, 1000, 4000, 3),
+    ("auto", "cuda"): (30, 1500, 20000, 5),
+    ("quick", "cpu"): (5, 600, 3000, 5),
+    ("custom", "cuda"): (30, 1500, 20000, 5),
+}
+_RESNET_SIDES = {"quick": (256, 512), "custom": (512, 1024)}
 _SMALL_OBJECT = 24
 _FEW_EXAMPLES = 500
 _SIGHTINGS = 2000  # of a typical class, over the whole run
 
 
 def starting_config(config: str | Path | None, overrides: dict[str, Any]) -> CfgNode:
-    """The named config; with none, PANet for this hardware."""
-    return load_config(config or _for_hardware("panet", overrides), overrides)
-
-
-def _for_hardware(model: str, overrides: dict[str, Any]) -> str:
-    device = overrides.get("MODEL.DEVICE", default_config().MODEL.DEVICE)
-    return f"custom/{model}_R_50" if device.startswith("cuda") else f"quick/{model}"
+    """The named config; with none, the automatic recipe's before it has seen the data."""
+    return load_config(config or "auto/panet", overrides)
 
 
 def prepare(
@@ -60,15 +64,18 @@ def prepare(
     Without a config, ``model`` is fitted to the hardware and the data. By default that is PANet,
     or STLNet for semantic labels.
     """
-    if config and model:
-        raise ValueError("Give --config or --model, not both")
+    started = time.monotonic()
+    _check_options(config, overrides, epochs, model, size, minutes)
     cfg = starting_config(config, overrides)
     _make_paths_absolute(cfg)
-    splits = read_splits(cfg, cut=cut)
-    name = config or _for_hardware(
-        model or ("stlnet" if splits.train.semantic else "panet"), overrides
-    )
-    if not config:
+    splits, name, start = read_splits(cfg, cut=cut), config, None
+    if not name:
+        given = "MODEL.WEIGHTS" in overrides and cfg.MODEL.WEIGHTS
+        start = read_checkpoint(cfg.MODEL.WEIGHTS) if given else None
+        model = model or ("stlnet" if splits.train.semantic else "panet")
+        name = choose_config(model, overrides, start, on_gpu=_device(cfg) == "cuda")
+        if size and not name.startswith("auto/"):
+            raise ValueError(f"--size does not apply to {name}, which these settings call for")
         cfg = load_config(name, overrides)
         _make_paths_absolute(cfg)
     family = family_of(cfg)
@@ -83,21 +90,43 @@ def prepare(
         key: value for key, value in overrides.items() if key == "MODEL.DEVICE" or key[:1].islower()
     }
     recipe_batch = load_config(name, unchanged).SOLVER.IMS_PER_BATCH
-    if not config:
+    folder = None if config else str(name).split("/")[0]
+    if folder:
         logger.info("Model for this hardware (%s): %s", cfg.MODEL.DEVICE, name)
         workers, parts = comm.get_world_size(), max(cfg.SOLVER.ACCUMULATION_STEPS, 1)
-        batch = max(recipe_batch // parts, 1) * parts * workers
+        each = recipe_batch * (2 if (folder, _device(cfg)) == ("auto", "cuda") else 1)
+        batch = max(each // parts, 1) * parts * workers
         settle(cfg, {"SOLVER.IMS_PER_BATCH": batch}, "For these processes", overrides)
     follow_batch(cfg, recipe_batch, overrides)
-    if not config and not family.staged:
-        inherited = _inherit(cfg, train, overrides) if "MODEL.WEIGHTS" in overrides else []
-        _choose_recipe(cfg, train, [*overrides, *inherited])
+    if folder and not family.staged:
+        _choose_recipe(cfg, folder, size, train, overrides, start)
+
+    follow_length = functools.partial(_length_settings, folder=folder, train=train)
     if epochs is not None:
-        _set_epochs(cfg, epochs, train, overrides)
-    if not config:
-        period = max(math.ceil(cfg.SOLVER.MAX_ITER / _VALIDATIONS), 100)
-        settle(cfg, {"TEST.EVAL_PERIOD": period}, "Validation", overrides)
+        set_epochs(cfg, epochs, train, overrides)
+    if minutes is not None:
+        set_minutes(cfg, minutes, splits, overrides, started=started, follow_length=follow_length)
+    settle(cfg, follow_length(cfg), "For this length", overrides)
     return cfg, splits
+
+
+def _check_options(
+    config: Any, overrides: dict, epochs: float | None, model: Any, size: Any, minutes: float | None
+) -> None:
+    for option, value in (("--model", model), ("--size", size)):
+        if config and value:
+            raise ValueError(f"Give --config or {option}, not both")
+    lengths = {"--epochs": epochs, "--minutes": minutes}
+    for option, value in lengths.items():
+        if value is not None and not 0 < value < math.inf:
+            raise ValueError(f"{option} is {value}; it must be above 0")
+    lengths["SOLVER.MAX_ITER"] = overrides.get("SOLVER.MAX_ITER")
+    if len(given := [option for option, value in lengths.items() if value is not None]) > 1:
+        raise ValueError(f"Give {given[0]} or {given[1]}, not both")
+
+
+def _device(cfg: CfgNode) -> str:
+    return "cuda" if cfg.MODEL.DEVICE.startswith("cuda") else "cpu"
 
 
 def _make_paths_absolute(cfg: CfgNode) -> None:
@@ -109,24 +138,48 @@ def _make_paths_absolute(cfg: CfgNode) -> None:
         )
 
     data = cfg.DATASETS
-    data.TRAIN, data.TEST = tuple(map(absolute, data.TRAIN)), tuple(map(absolute, data.TEST))
-    data.TRAIN_MASKS = tuple(map(absolute, data.TRAIN_MASKS))
-    data.TEST_MASKS = tuple(map(absolute, data.TEST_MASKS))
+    for key in ("TRAIN", "TEST", "TRAIN_MASKS", "TEST_MASKS"):
+        data[key] = tuple(map(absolute, data[key]))
     data.MASKS, cfg.MODEL.WEIGHTS = absolute(data.MASKS), absolute(cfg.MODEL.WEIGHTS)
 
 
-def _choose_recipe(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> None:
-    """Fit image size, anchors and schedule to the data."""
-    smallest, largest, epochs, fewest, most = _LIMITS[
-        "cpu" if cfg.MODEL.DEVICE == "cpu" else "cuda"
-    ]
-    sides = np.sort([(record["height"], record["width"]) for record in train.records], axis=1)
-    counts = [sum(not a["iscrowd"] for a in record["annotations"]) for record in train.records]
-    boxes = object_sides(train) / np.repeat(sides[:, 0], counts)[:, None]  # in short sides
-    sizes = np.sqrt(boxes.prod(1))
+def _choose_recipe(
+    cfg: CfgNode,
+    folder: str,
+    size: str | None,
+    train: Dataset,
+    overrides: dict[str, Any],
+    start: Checkpoint | None,
+) -> None:
+    """Fit image size, model, anchors, augmentation and schedule to the data."""
+    explicit = [*overrides, *(_inherit(cfg, start, train, overrides) if start else ())]
+    tier = tier_for(size, on_gpu=_device(cfg) == "cuda")
+    _choose_image_size(cfg, train, _RESNET_SIDES.get(folder, tier.sides), explicit)
+    if folder == "auto":
+        settle(cfg, model_settings(cfg, tier, train, overrides, start), "Model", explicit)
+    fit_to_sizes(cfg, train, explicit)
+    examples = Counter(annotation["category_id"] for annotation in train.objects())
+    if len(examples) > 1 and min(examples.values()) < _FEW_EXAMPLES:
+        shared = dict.fromkeys(family_of(cfg).sharing_keys, True)
+        settle(cfg, shared, "So that rare classes learn from the rest", explicit)
+    _choose_symmetries(cfg, train, explicit, turns=folder == "auto")
 
-    wanted = max(np.median(sides[:, 0]), 0 if train.semantic else _SMALL_OBJECT / np.median(sizes))
-    short = int(np.clip(round(wanted / 32) * 32, smallest, largest))
+    epochs, fewest, most, _ = _SCHEDULES[folder, _device(cfg)]
+    if not train.semantic:
+        epochs = np.clip(_SIGHTINGS / np.median([*examples.values()]), epochs, 3 * epochs)
+    steps = int(np.clip(epochs * len(train.records) / cfg.SOLVER.IMS_PER_BATCH, fewest, most))
+    if _device(cfg) == "cpu":  # The families that need longer say so in their own configs.
+        steps = max(steps, cfg.SOLVER.MAX_ITER)
+    settle(cfg, {"SOLVER.MAX_ITER": steps}, "Schedule", explicit)
+
+
+def _choose_image_size(
+    cfg: CfgNode, train: Dataset, limits: tuple[int, int], explicit: Collection[str]
+) -> None:
+    sides = np.sort([(record["height"], record["width"]) for record in train.records], axis=1)
+    typical = np.median(np.concatenate(sizes_by_class(train)))
+    wanted = max(np.median(sides[:, 0]), 0 if train.semantic else _SMALL_OBJECT / typical)
+    short = int(np.clip(round(wanted / 32) * 32, *limits))
     settle(cfg, {"INPUT.MIN_SIZE_TEST": short}, "Image size", explicit)
     short = cfg.INPUT.MIN_SIZE_TEST or short
     longest = math.ceil(short * min(np.percentile(sides[:, 1] / sides[:, 0], 95), 3) / 32) * 32
@@ -139,27 +192,35 @@ def _choose_recipe(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> N
         ranges["INPUT.MIN_SIZE_TRAIN_SAMPLING"] = "choice"
     settle(cfg, ranges, "Size ranges", explicit)
 
-    fit_to_sizes(cfg, train, explicit)
-    examples = Counter(annotation["category_id"] for annotation in train.objects())
-    if len(examples) > 1 and min(examples.values()) < _FEW_EXAMPLES:
-        shared = dict.fromkeys(family_of(cfg).sharing_keys, True)
-        settle(cfg, shared, "So that rare classes learn from the rest", explicit)
 
-    if not train.semantic:
-        epochs = np.clip(_SIGHTINGS / np.median([*examples.values()]), epochs, 3 * epochs)
-    steps = int(np.clip(epochs * len(train.records) / cfg.SOLVER.IMS_PER_BATCH, fewest, most))
-    if cfg.MODEL.DEVICE == "cpu":  # The families that need longer say so in their own configs.
-        steps = max(steps, cfg.SOLVER.MAX_ITER)
-    settle(cfg, {"SOLVER.MAX_ITER": steps}, "Schedule", explicit)
+def _choose_symmetries(
+    cfg: CfgNode, train: Dataset, explicit: Collection[str], *, turns: bool
+) -> None:
+    symmetry = Symmetry(train)
+    if objection := symmetry.against_mirroring():
+        settle(cfg, {"INPUT.RANDOM_FLIP": "none"}, f"No mirroring, since {objection}", explicit)
+    if turns and symmetry.has_no_up():
+        settle(cfg, {"INPUT.QUARTER_TURNS": True}, "These images have no up", explicit)
 
 
-def _inherit(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> list[str]:
+def _length_settings(cfg: CfgNode, *, folder: str | None, train: Dataset) -> dict[str, Any]:
+    """What the automatic recipe derives from the number of steps."""
+    if not folder:
+        return {}
+    validations = _SCHEDULES[folder, _device(cfg)][-1]
+    period = max(math.ceil(cfg.SOLVER.MAX_ITER / validations), 100)
+    return {"TEST.EVAL_PERIOD": period, **reuse_batches(cfg, train)}
+
+
+def _inherit(
+    cfg: CfgNode, checkpoint: Checkpoint, train: Dataset, explicit: Collection[str]
+) -> list[str]:
     """Take over a starting detector's structure, and its sizes if it knows these classes.
 
     Returns:
         The keys that the recipe must now leave alone.
     """
-    if not cfg.MODEL.WEIGHTS or not is_detector(checkpoint := read_checkpoint(cfg.MODEL.WEIGHTS)):
+    if not (is_detector(checkpoint) or checkpoint.card):
         return []
     settings, card = source_settings(cfg, checkpoint), describe(checkpoint)
     if card and (card.classes == train.classes or card.classes[0] == "0"):
@@ -168,35 +229,3 @@ def _inherit(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> list[st
     settle(cfg, settings, "From the starting model", explicit)
     shaping = ("MODEL.ANCHOR_GENERATOR.", "MODEL.ROI_BOX_HEAD.", "MODEL.ROI_MASK_HEAD.")
     return [*settings, *(key for key, _ in flatten(cfg) if key.startswith(shaping))]
-
-
-def _stretched(cfg: CfgNode, factor: float) -> dict[str, Any]:
-    return {
-        "SOLVER.MAX_ITER": max(round(cfg.SOLVER.MAX_ITER * factor), 1),
-        "SOLVER.STEPS": tuple(round(step * factor) for step in cfg.SOLVER.STEPS),
-    }
-
-
-def follow_batch(cfg: CfgNode, recipe_batch: int, explicit: Collection[str]) -> None:
-    """Keep a recipe written for ``recipe_batch`` images a step equivalent at the config's batch."""
-    if cfg.SOLVER.IMS_PER_BATCH < 1:
-        raise ValueError(f"SOLVER.IMS_PER_BATCH is {cfg.SOLVER.IMS_PER_BATCH}; it must be above 0")
-    ratio = cfg.SOLVER.IMS_PER_BATCH / recipe_batch
-    # Adam divides by the gradient's size, so its rate follows the square root.
-    rate = cfg.SOLVER.BASE_LR * (ratio if cfg.SOLVER.OPTIMIZER == "SGD" else math.sqrt(ratio))
-    values = {"SOLVER.BASE_LR": float(f"{rate:.6g}")}
-    if "SOLVER.MAX_ITER" not in explicit:
-        values |= _stretched(cfg, 1 / ratio)
-        values["SOLVER.WARMUP_ITERS"] = round(cfg.SOLVER.WARMUP_ITERS / ratio)
-    settle(cfg, values, f"For a batch of {cfg.SOLVER.IMS_PER_BATCH}, not {recipe_batch}", explicit)
-
-
-def _set_epochs(cfg: CfgNode, epochs: float, train: Dataset, explicit: Collection[str]) -> None:
-    if not 0 < epochs < math.inf:
-        raise ValueError(f"--epochs is {epochs}; it must be above 0")
-    if "SOLVER.MAX_ITER" in explicit:
-        raise ValueError("Give --epochs or SOLVER.MAX_ITER, not both")
-    steps = math.ceil(epochs * len(train.records) / cfg.SOLVER.IMS_PER_BATCH)
-    values = _stretched(cfg, steps / cfg.SOLVER.MAX_ITER)
-    values["SOLVER.WARMUP_ITERS"] = min(cfg.SOLVER.WARMUP_ITERS, steps // 5)
-    settle(cfg, values, f"For {epochs:g} epochs", explicit)

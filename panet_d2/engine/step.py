@@ -81,7 +81,9 @@ def _pretrained_rate_factors(cfg: CfgNode, model: nn.Module) -> dict[nn.Paramete
 
 def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
     """The weights that Muon suits: not thin output layers, nor those too large for its cost."""
-    weights = (m.weight for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear))
+    weights: Iterator[Any] = (
+        m.weight for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear)
+    )
     return {w for w in weights if 32 <= min(len(w), w[0].numel()) <= 512}
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 
+from .scaling import Demand, scale_rcnn, scale_semantic, scale_solo
+
 __all__ = ["Family", "family_of"]
 
 Settings = dict[str, Any]
@@ -30,6 +32,7 @@ class Family:
         confident: the score from which a person would act on a detection.
         fit_sizes: settings for objects of these (width, height) in pixels, on images of this side.
         make_room: settings that let it find this many objects in one image.
+        scale: the widths, levels and regions of its ``auto/`` config.
         sharing_keys: the switches that make all classes share an output.
     """
 
@@ -42,6 +45,7 @@ class Family:
     confident: float = 0.5
     fit_sizes: Callable[[CfgNode, np.ndarray, float], Settings] = _nothing
     make_room: Callable[[CfgNode, int], Settings] = _nothing
+    scale: Callable[[Demand], Settings] = _nothing
     sharing_keys: tuple[str, ...] = ()
 
     @property
@@ -68,8 +72,11 @@ def _anchors(cfg: CfgNode, sides: np.ndarray, image: float) -> Settings:
         return (shared / (objects.prod(-1) + anchors.prod(-1) - shared)).max((1, 2)).mean()
 
     first = max((8, 16, 32), key=mean_overlap)
+    steps = [[1], [2], [4], [8], [16]]
+    if len(cfg.MODEL.RPN.IN_FEATURES) == 4:  # The same range, with no level of stride 4.
+        steps = [[1, 2], [3, 4], [6, 8], [12, 16]]
     return {
-        "MODEL.ANCHOR_GENERATOR.SIZES": [[first << level] for level in range(5)],
+        "MODEL.ANCHOR_GENERATOR.SIZES": [[first * step for step in level] for level in steps],
         "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [ratios],
     }
 
@@ -113,9 +120,17 @@ def family_of(cfg: CfgNode) -> Family:
         return f"MODEL.{node}.NUM_CLASSES", f"MODEL.{node}.SCORE_THRESH_TEST"
 
     if architecture in ("SOLO", "DecoupledSOLO", "PANetSOLOv2"):
-        return Family("SOLO", *keys("SOLO"), fit_sizes=_grids, make_room=_more_candidates)
+        return Family(
+            "SOLO", *keys("SOLO"), fit_sizes=_grids, make_room=_more_candidates, scale=scale_solo
+        )
     if architecture == "SemanticSegmentor":
-        return Family("semantic", keys("SEM_SEG_HEAD")[0], semantic=True, fit_sizes=_crops)
+        return Family(
+            "semantic",
+            keys("SEM_SEG_HEAD")[0],
+            semantic=True,
+            fit_sizes=_crops,
+            scale=scale_semantic,
+        )
     if architecture == "ClassicRCNN":
         own = cfg.MODEL.CLASSIC_RCNN
         if own.SEGMENTATION.ENABLED:
@@ -133,6 +148,7 @@ def family_of(cfg: CfgNode) -> Family:
         roi_heads=architecture not in _WITHOUT_ROI_HEADS,
         fit_sizes=_anchors,
         make_room=_more_proposals,
+        scale=scale_rcnn,
         sharing_keys=(
             "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG",
             "MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK",

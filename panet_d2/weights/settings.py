@@ -17,10 +17,8 @@ __all__ = ["class_names", "describe", "input_settings", "is_detector", "source_s
 _INPUT = ("INPUT.FORMAT", "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "MODEL.RESNETS.STRIDE_IN_1X1")
 _STRUCTURE = (
     *_INPUT,
-    *(
-        f"MODEL.{node}."
-        for node in ("RESNETS", "TIMM", "FPN", "ANCHOR_GENERATOR", "PANET.BOX_HEAD")
-    ),
+    *(f"MODEL.{node}." for node in ("RESNETS", "FPN", "ANCHOR_GENERATOR", "PANET.BOX_HEAD")),
+    *(f"MODEL.TIMM.{key}" for key in ("NAME", "FREEZE_BN", "PYRAMID_DIM", "ARGUMENTS")),
     *("MODEL.ROI_BOX_HEAD.", "MODEL.ROI_MASK_HEAD.", "MODEL.ROI_HEADS.IN_FEATURES"),
     *(f"MODEL.SOLO.{key}" for key in ("STRIDES", "GRIDS", "RANGES", "FIT_TO_DATA")),
     *("MODEL.RPN.IN_FEATURES", "MODEL.RPN.CONV_DIMS", "MODEL.RPN.BBOX_REG_WEIGHTS"),

@@ -10,6 +10,7 @@ from helpers import edit_coco, tiny_config
 from panet_d2 import read_dataset
 from panet_d2.data.loader import training_loader
 from panet_d2.data.mapper import RecordMapper
+from panet_d2.data.semantic import as_task
 
 
 @pytest.mark.parametrize("size", [(61, 61), (96, 96), (203, 203)])
@@ -55,3 +56,43 @@ def test_a_batch_depends_on_its_number_alone(shapes):
         torch.equal(a["image"], b["image"]) for a, b in zip(unbroken[5], resumed, strict=True)
     )
     assert sorted(item["image_id"] for item in unbroken[0] + unbroken[1]) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("name", ["quick/panet_keypoints", "quick/panet", "quick/stlnet"])
+@pytest.mark.parametrize("settings", [{"INPUT.QUARTER_TURNS": True}, {"INPUT.MOSAIC": 1.0}])
+def test_turns_and_mosaics_keep_targets_on_their_objects(name, settings, shapes):
+    dataset = as_task(read_dataset(shapes), semantic="stlnet" in name)
+    dataset.metadata["keypoint_names"] = ["centre"]
+    for annotation in dataset.objects():
+        annotation["keypoints"] = [*np.reshape(annotation["bbox"], (2, 2)).mean(0), 2]
+    cfg = tiny_config(settings | {"MODEL.MASK_ON": True, "INPUT.CROP.ENABLED": False}, name)
+    items = list(itertools.chain(*itertools.islice(training_loader(cfg, dataset), 6)))
+    assert {item["image"].shape[1] for item in items} == {
+        96,
+        96 if "INPUT.MOSAIC" in settings else 128,
+    }
+    for item in items:
+        if "sem_seg" in item:
+            objects = item["sem_seg"] > 0
+        else:
+            targets, objects = item["instances"], item["instances"].gt_masks.tensor.any(0)
+            assert len(targets) >= 4 * settings.get("INPUT.MOSAIC", 0)
+            tight = targets.gt_masks.get_bounding_boxes().tensor
+            torch.testing.assert_close(targets.gt_boxes.tensor, tight, atol=2, rtol=0)
+            if cfg.MODEL.KEYPOINT_ON:
+                points = targets.gt_keypoints.tensor[:, 0, :2]
+                torch.testing.assert_close(points, targets.gt_boxes.get_centers())
+        brightness = item["image"].float().mean(0)
+        assert brightness[objects].mean() > brightness[~objects].mean() + 40
+
+
+def test_colour_jitter_changes_the_pixels_alone(shapes):
+    plain, jittered = (
+        next(iter(training_loader(tiny_config({"INPUT.COLOUR_JITTER": s}), read_dataset(shapes))))[
+            0
+        ]
+        for s in (0.0, 0.4)
+    )
+    assert torch.equal(plain["instances"].gt_masks.tensor, jittered["instances"].gt_masks.tensor)
+    pixels = torch.stack([plain["image"][0].flatten(), jittered["image"][0].flatten()]).float()
+    assert not torch.equal(*pixels) and torch.corrcoef(pixels)[0, 1] > 0.95

@@ -1,0 +1,3 @@
+_BASE_: "solo.yaml"
+MODEL:
+  META_ARCHITECTURE: "DecoupledSOLO"
