@@ -24,7 +24,7 @@ from .engine.trainer import PANetTrainer
 from .fast import accelerate
 from .modeling import PAFPN, TextureBranch, add_adaptive_pooling, upgrade_config, upgrade_model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "PAFPN",

@@ -24,6 +24,7 @@ SIZES = ("small", "medium", "large")
 _VIT_SMALL, _VIT_BASE = "vit_small_patch14_reg4_dinov2.lvd142m", "vit_base_patch14_dinov2.lvd142m"
 _CONVNEXT_ATTO, _CONVNEXT_TINY = "convnext_atto.d2_in1k", "convnext_tiny.fb_in22k"
 
+_RESNET_KEYS = ("MODEL.RESNETS.", "MODEL.BACKBONE.FREEZE_AT", "MODEL.STLNET.OUTPUT_STRIDE")
 _TIED_TO_LEVELS = ("IN_FEATURES", "ANCHOR_GENERATOR.SIZES", "ANCHOR_GENERATOR.ASPECT_RATIOS")
 _SHAPING = ("_DIM", "_DIMS", "_CHANNELS", "NUM_CONV", "IN_FEATURES")
 # A GPU has the time to train a ViT too, gently.
@@ -76,7 +77,7 @@ def choose_config(
     else:
         of_timm = not start or any(".model." in key for key in start.weights)
         resnet = not of_timm and "MODEL.TIMM.NAME" not in overrides
-    resnet |= any(key.startswith("MODEL.RESNETS.") for key in overrides)
+    resnet |= any(key.startswith(_RESNET_KEYS) for key in overrides)
     resnet |= "timm" not in overrides.get("MODEL.BACKBONE.NAME", "timm")
     if resnet or model == "rcnn":
         return f"custom/{model}_R_50" if on_gpu else f"quick/{model}"

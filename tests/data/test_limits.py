@@ -1,6 +1,6 @@
 """Whatever is in a label file, reading it ends soon, in a dataset, a fault or a ValueError.
 
-FUZZ_EXAMPLES=5000 makes a longer search, with a new seed each time.
+PANET_FUZZ_EXAMPLES=5000 makes a longer search, with a new seed each time.
 """
 
 import json
@@ -20,7 +20,7 @@ from panet_d2.data.semantic import label_map
 from panet_d2.files import parse_yaml
 from panet_d2.layers.rle import crop, damaged_rles, from_bitmap, to_rle
 
-LONGER = int(os.environ.get("FUZZ_EXAMPLES", 0))
+LONGER = int(os.environ.get("PANET_FUZZ_EXAMPLES", 0))
 fuzz = settings(
     max_examples=LONGER or 60,
     derandomize=not LONGER,
