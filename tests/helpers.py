@@ -67,7 +67,7 @@ SMALL_SOLO = TINY | {"MODEL.SOLO.NUM_CLASSES": 3, "MODEL.SOLO.NUM_CONVS": 3}
 SMALL_SOLO |= {f"MODEL.SOLO.{key}_DIM": 32 for key in ("CONV", "KERNEL", "MASK_FEATURE")}
 SMALL_STLNET = TINY | {"MODEL.SEM_SEG_HEAD.CONVS_DIM": 16, "MODEL.SEM_SEG_HEAD.NUM_CLASSES": 4}
 SMALL_STLNET |= {"INPUT.CROP.SIZE": [96, 96], "SOLVER.IMS_PER_BATCH": 2}
-SMALL_VIT = {key: value for key, value in TINY.items() if "RESNETS" not in key}
+SMALL_VIT = {key: value for key, value in TINY.items() if not re.search("RESNETS|FREEZE_AT", key)}
 SMALL_VIT |= {"MODEL.TIMM.NAME": "vit_small_patch14_reg4_dinov2", "MODEL.TIMM.PYRAMID_DIM": 128}
 SMALL_VIT |= {"MODEL.TIMM.ARGUMENTS": [["depth", 4], ["embed_dim", 32], ["num_heads", 2]]}
 

@@ -22,7 +22,9 @@ def _bands_of(dataset: Dataset) -> dict[Bands, str]:
     """Each kind of image in the set, with a file of that kind."""
     kinds: dict[Bands, str] = {}
     for name in dict.fromkeys(record["file_name"] for record in dataset.records):
-        kinds.setdefault(image_bands(name), name)
+        # Only a TIFF can have other channels, and opening every JPEG of a large set takes a while.
+        tiff = name.lower().endswith((".tif", ".tiff"))
+        kinds.setdefault(image_bands(name) if tiff else Bands(3), name)
     return kinds
 
 

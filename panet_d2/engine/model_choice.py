@@ -24,7 +24,7 @@ SIZES = ("small", "medium", "large")
 _VIT_SMALL, _VIT_BASE = "vit_small_patch14_reg4_dinov2.lvd142m", "vit_base_patch14_dinov2.lvd142m"
 _CONVNEXT_ATTO, _CONVNEXT_TINY = "convnext_atto.d2_in1k", "convnext_tiny.fb_in22k"
 
-_RESNET_KEYS = ("MODEL.RESNETS.", "MODEL.BACKBONE.FREEZE_AT", "MODEL.STLNET.OUTPUT_STRIDE")
+_RESNET_KEYS = ("MODEL.RESNETS.", "MODEL.STLNET.OUTPUT_STRIDE")
 _TIED_TO_LEVELS = ("IN_FEATURES", "ANCHOR_GENERATOR.SIZES", "ANCHOR_GENERATOR.ASPECT_RATIOS")
 _SHAPING = ("_DIM", "_DIMS", "_CHANNELS", "NUM_CONV", "IN_FEATURES")
 # A GPU has the time to train a ViT too, gently.
@@ -134,8 +134,12 @@ def model_settings(
         settings |= {key: trained[key] for key in settings if key.endswith(_SHAPING)}
     if "MODEL.WEIGHTS" not in overrides:
         settings["MODEL.WEIGHTS"] = hub_name(name)
-    elif not start:  # Random weights must all learn.
-        return settings | {"MODEL.TIMM.FREEZE_AT": 0, "MODEL.TIMM.FREEZE_BN": False}
-    if not demand.transformer:
-        return settings | {"MODEL.TIMM.FREEZE_AT": 2}
-    return settings | (_FINE_TUNING if cfg.MODEL.DEVICE.startswith("cuda") else {})
+    if "MODEL.WEIGHTS" in overrides and not start:  # Random weights must all learn.
+        settings |= {"MODEL.TIMM.FREEZE_AT": 0, "MODEL.TIMM.FREEZE_BN": False}
+    elif not demand.transformer:
+        settings["MODEL.TIMM.FREEZE_AT"] = 2
+    elif cfg.MODEL.DEVICE.startswith("cuda"):
+        settings |= _FINE_TUNING
+    if "MODEL.BACKBONE.FREEZE_AT" in overrides:  # The stock key means the same.
+        settings["MODEL.TIMM.FREEZE_AT"] = cfg.MODEL.BACKBONE.FREEZE_AT
+    return settings

@@ -62,6 +62,7 @@ def test_a_resnets_weights_or_keys_get_the_resnet_recipe(shapes):
 def test_a_timm_name_brings_its_weights(shapes):
     cfg = plan(shapes, {"MODEL.TIMM.NAME": "convnext_tiny.fb_in22k"})
     assert (cfg.MODEL.WEIGHTS, cfg.MODEL.TIMM.FREEZE_AT) == ("hf://timm/convnext_tiny.fb_in22k", 2)
+    assert plan(shapes, {"MODEL.BACKBONE.FREEZE_AT": 3}).MODEL.TIMM.FREEZE_AT == 3
 
 
 @pytest.mark.parametrize(
@@ -166,3 +167,28 @@ def test_images_with_differing_channels_are_refused(five_bands, panet, tmp_path)
         *pairs(TINY),
     )
     assert done.status == 2 and f"has 5 channels and {first} has 2" in done.err
+
+
+@pytest.mark.parametrize("model", ["solov2", "stlnet"])
+def test_other_families_export_on_a_vit(model, panet, shapes, tmp_path):
+    settings = SMALL_VIT | FAST | {"SOLVER.MAX_ITER": 25, "INPUT.CROP.SIZE": [64, 64]}
+    results = train(panet, shapes, tmp_path / "run", settings, "--model", model)
+    task, metric = ("sem_seg", "mIoU") if model == "stlnet" else ("segm", "AP")
+    exported = exported_score(panet, tmp_path / "run", shapes)
+    assert 0 < results[task][metric] == pytest.approx(exported[task][metric], abs=0.1)
+
+
+def test_the_default_model_is_compared_timed_and_scripted(panet, shapes, tmp_path):
+    settings = SMALL_VIT | FAST | {"SOLVER.MAX_ITER": 12}
+    words = ["--data", shapes, "--val", shapes, "--seeds", 1, "--resamples", 100]
+    done = panet("compare", *words, "--output", tmp_path, *pairs(settings))
+    assert done.status == 0, done.err
+    baseline, run = (tmp_path / f"runs/{name}-seed0" for name in ("mask-r-cnn", "panet"))
+    assert Predictor(baseline).cfg.MODEL.ROI_HEADS.NAME == "RefiningROIHeads"
+    work = ["--sizes", "64x96", "--batches", 1, "--runs", 1, "--models", "ours", "--json"]
+    for done in (
+        panet("bench", run, *work),
+        panet("eval", run, "--tta"),
+        panet("export", run, "--output", tmp_path / "model.pt"),
+    ):
+        assert done.status == 0, done.err
