@@ -17,6 +17,7 @@ from ..inventory import Inventory
 from ..partition import split_word
 from ..shapes import own_id
 from .benchmarks import add_lvis_facts, add_segments, is_lvis
+from .cityscapes import read_cityscapes
 from .semantic import add_class_maps, decode_maps
 from .stated import corners, keep_stated
 
@@ -27,11 +28,18 @@ _LARGE_BYTES = 100 * 2**20
 
 def read_registered(name: str, inventory: Inventory) -> Dataset:
     quiet_iopath()
+    metadata = MetadataCatalog.get(name).as_dict()
     try:
         entries = DatasetCatalog.get(name)
     except (OSError, AssertionError, ImportError) as error:
+        if (
+            isinstance(error, ImportError)
+            and metadata.get("evaluator_type") == "cityscapes_instance"
+        ):
+            # On detectron2's git head, this loader imports a package that is not public.
+            folder = Path(os.path.abspath(metadata["gt_dir"]))
+            return read_cityscapes(folder, inventory.list_files(folder), inventory)
         raise ValueError(f"The registered dataset {name} cannot be loaded: {error}") from error
-    metadata = MetadataCatalog.get(name).as_dict()
     builder = DatasetBuilder(name, inventory)
     builder.metadata = {
         key: value
