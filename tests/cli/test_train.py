@@ -200,8 +200,11 @@ def test_the_automatic_recipe_is_saved_for_train_net(panet, script, shapes, tmp_
     )
 
 
-@pytest.mark.parametrize(("classes", "steps"), [(1, 1000), (2, 2000), (8, 3000)])
-def test_the_schedule_grows_as_classes_get_rarer(classes, steps, data):
+@pytest.mark.parametrize(
+    ("classes", "steps", "on_resnet"),
+    [(1, 2000, 1000), (2, 2000, 2000), (3, 3007, 3000), (8, 4000, 3000)],
+)
+def test_the_schedule_grows_as_classes_get_rarer(classes, steps, on_resnet, data):
     def one_object_an_image(content):
         image, annotation = content["images"][0], content["annotations"][0]
         for number in range(400):
@@ -214,8 +217,10 @@ def test_the_schedule_grows_as_classes_get_rarer(classes, steps, data):
         ]
 
     source = edit_coco(data, one_object_an_image)
-    cfg, _ = recipe.prepare(None, {"DATASETS.TRAIN": (str(source),), "MODEL.DEVICE": "cpu"})
-    assert steps == cfg.SOLVER.MAX_ITER
+    settings = {"DATASETS.TRAIN": (str(source),), "MODEL.DEVICE": "cpu"}
+    assert steps == recipe.prepare(None, settings)[0].SOLVER.MAX_ITER
+    settings["MODEL.RESNETS.DEPTH"] = 18
+    assert on_resnet == recipe.prepare(None, settings)[0].SOLVER.MAX_ITER
 
 
 def test_a_smaller_batch_rescales_rate_and_schedule():

@@ -16,7 +16,17 @@ from panet_d2.report.overlay import labels_as_detections
 
 
 def perfect_score(dataset, task):
-    return score(dataset, [labels_as_detections(r) for r in dataset.records], [task])[task]["AP"]
+    """A COCO file is scored against its own boxes, which need not be tight."""
+    stated = [
+        {
+            **r,
+            "annotations": [
+                a | {"bbox": a.get("stated_bbox", a["bbox"])} for a in r["annotations"]
+            ],
+        }
+        for r in dataset.records
+    ]
+    return score(dataset, [labels_as_detections(r) for r in stated], [task])[task]["AP"]
 
 
 @pytest.mark.parametrize("seed", range(5))
