@@ -8,8 +8,8 @@ folders = {path.parent for path in Path("configs").rglob("*") if path.suffix in 
 configs = sorted(".".join(("panet_d2", *folder.parts)) for folder in folders)
 
 setup(
-    packages=[*find_packages(include=["panet_d2*"]), *configs],
-    py_modules=["panet_cli"],
+    packages=[*find_packages(include=["panet_d2*", "panet_cli"]), *configs],
     package_dir={"panet_d2.configs": "configs"},
-    package_data={"panet_d2.report": ["*.html"]} | {name: ["*.yaml", "*.py"] for name in configs},
+    package_data={"panet_d2.comparison": ["*.html"]}
+    | {name: ["*.yaml", "*.py"] for name in configs},
 )

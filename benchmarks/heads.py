@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from panet_d2 import TextureBranch, accelerate
-from panet_d2.analysis.bench import time_in_turns
-from panet_d2.analysis.references import use_direct_form
-from panet_d2.analysis.workload import Stopwatch
+from panet_d2.bench.references import use_direct_form
+from panet_d2.bench.timing import time_in_turns
+from panet_d2.bench.workload import Stopwatch
 from panet_d2.modeling.solo.heads import VanillaHead
 from panet_d2.modeling.stlnet.texture import PyramidTexture
 

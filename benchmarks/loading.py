@@ -14,8 +14,8 @@ from detectron2.data.datasets import load_coco_json
 from PIL import Image
 
 from panet_d2 import read_dataset
-from panet_d2.analysis.bench import time_in_turns
-from panet_d2.analysis.workload import Stopwatch
+from panet_d2.bench.timing import time_in_turns
+from panet_d2.bench.workload import Stopwatch
 
 
 def generate(folder: Path, images: int) -> Path:

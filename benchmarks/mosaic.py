@@ -15,8 +15,8 @@ import numpy as np
 
 from panet_d2 import Predictor, read_dataset
 from panet_d2.data.mapper import read_record_image
-from panet_d2.engine.evaluation import evaluate
-from panet_d2.layers.rle import crop, from_patch, to_rle
+from panet_d2.evaluation.loop import evaluate
+from panet_d2.masks.rle import crop, from_patch, to_rle
 
 
 def main(model: str, data: str) -> None:

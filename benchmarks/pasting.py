@@ -8,9 +8,9 @@ from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.modeling import detector_postprocess
 from detectron2.structures import Boxes, Instances
 
-from panet_d2.analysis.bench import time_in_turns
-from panet_d2.analysis.workload import Stopwatch
-from panet_d2.engine.detections import to_detections
+from panet_d2.bench.timing import time_in_turns
+from panet_d2.bench.workload import Stopwatch
+from panet_d2.inference.detections import to_detections
 
 SIZE = (4000, 6000)
 

@@ -18,13 +18,13 @@ from pycocotools.cocoeval import COCOeval
 from timing import interleaved
 
 from panet_d2 import accelerate, load_config, read_dataset
-from panet_d2.analysis.resampling import bootstrap_weights, resampled_scores
+from panet_d2.comparison.resampling import bootstrap_weights, resampled_scores
 from panet_d2.data.dataset import Dataset
 from panet_d2.data.mapper import RecordMapper
 from panet_d2.data.synthetic import generate_shapes
-from panet_d2.engine.scoring import score
-from panet_d2.layers.rle import from_label_map
-from panet_d2.report.overlay import labels_as_detections
+from panet_d2.evaluation.scoring import score
+from panet_d2.inference.overlay import labels_as_detections
+from panet_d2.masks.rle import from_label_map
 
 Jobs = dict[str, Callable[[], object]]
 

@@ -18,11 +18,11 @@ if not getattr(find_spec("cv2"), "origin", None):  # An uninstalled one can leav
 from .config import add_panet_config, load_config
 from .data.formats import read_dataset
 from .data.splits import register_dataset
-from .engine.predictor import Predictor
-from .engine.staged import StagedTrainer
-from .engine.trainer import PANetTrainer
 from .fast import accelerate
+from .inference.predictor import Predictor
 from .modeling import PAFPN, TextureBranch, add_adaptive_pooling, upgrade_config, upgrade_model
+from .training.staged import StagedTrainer
+from .training.trainer import PANetTrainer
 
 __version__ = "0.2.0"
 

@@ -19,7 +19,7 @@ from panet_d2 import load_config
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ENVIRONMENT = {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"}
-PANET = [sys.executable, str(ROOT / "panet_cli.py")]
+PANET = [sys.executable, "-m", "panet_cli"]
 
 needs_contrib = pytest.mark.skipif(not hasattr(cv2, "ximgproc"), reason="needs OpenCV contrib")
 

@@ -7,7 +7,7 @@ import pycocotools.mask as mask_util
 from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from PIL import Image
 
-from panet_d2.layers.rle import from_bitmap
+from panet_d2.masks.rle import from_bitmap
 
 SIZE = HEIGHT, WIDTH = 64, 96
 COCO_THINGS = [{"id": c["id"], "name": c["name"]} for c in COCO_CATEGORIES if c["isthing"]]

@@ -8,7 +8,7 @@ import numpy as np
 import pycocotools.mask as mask_util
 from PIL import Image
 
-from panet_d2.layers.rle import to_rle
+from panet_d2.masks.rle import to_rle
 
 LABEL_IDS = {"person": 24, "car": 26, "bus": 28}
 

@@ -5,7 +5,7 @@ from helpers import NARROW, assert_trains, full_batch, pairs
 
 from panet_d2 import add_panet_config, load_config
 from panet_d2.config import dump_config, find_config, flatten, parse_config, shipped_configs
-from panet_d2.engine.build import build_model
+from panet_d2.inference.build import build_model
 
 
 def differences(first, second):

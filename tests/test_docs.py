@@ -10,7 +10,7 @@ from helpers import ROOT, doc_example, pairs, tiny_config
 import panet_cli
 from panet_d2 import PAFPN, Predictor
 from panet_d2.config import dump_config, find_config
-from panet_d2.defaults import DEFAULTS
+from panet_d2.config.keys import DEFAULTS
 from panet_d2.modeling.upgrade import without_panet
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -4,21 +4,9 @@ import sys
 
 from helpers import ENVIRONMENT, PANET, ROOT
 
-ROWS = [
-    "choices",
-    "files",
-    "progress",
-    "compat",
-    "lazy",
-    "defaults",
-    "config",
-    "layers",
-    "modeling",
-    "fast",
-    "data",
-    "weights",
-]
-ROWS += ["engine", "export", "analysis", "report", "cli"]
+ROWS = ["choices", "files", "text", "progress", "compat", "signals", "output_folder", "config"]
+ROWS += ["layers", "masks", "modeling", "fast", "data", "weights", "inference", "prediction"]
+ROWS += ["evaluation", "plan", "training", "exporting", "bench", "comparison", "cli"]
 
 
 def test_imports_run_one_way():
@@ -31,8 +19,8 @@ def test_imports_run_one_way():
 
 
 def test_help_does_not_import_torch():
-    command = [sys.executable, "-X", "importtime", PANET[1], "train", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    command = [sys.executable, "-X", "importtime", *PANET[1:], "train", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, env=ENVIRONMENT)
     assert "--data" in done.stdout and "argparse" in done.stderr and "torch" not in done.stderr
 
 

@@ -13,7 +13,7 @@ from published_weights import NARROW_RESNET, narrow_resnet, write_caffe2
 
 from panet_d2 import PANetTrainer, StagedTrainer, load_config
 from panet_d2.config import shipped_configs
-from panet_d2.engine.recipe import prepare
+from panet_d2.plan.recipe import prepare
 
 PUBLISHED = [
     name

@@ -8,18 +8,18 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from ..analysis.bench import benchmark, describe_machine
-from ..analysis.contenders import CONTENDERS
-from ..analysis.workload import Case
+from ..bench.contenders import CONTENDERS
+from ..bench.timing import benchmark, describe_machine
+from ..bench.workload import Case
 from ..config import apply_overrides, load_config, parse_overrides
 from ..data.dataset import Record
 from ..data.images import read_record_image
 from ..data.splits import read_checked
 from ..data.synthetic import generate_shapes
-from ..engine.detections import detect, model_input
-from ..engine.onnx_model import OnnxModel, is_onnx
-from ..engine.run_folder import to_json
+from ..inference.detections import detect, model_input
+from ..inference.onnx_model import OnnxModel, is_onnx
 from ..modeling.families import family_of
+from ..training.run_folder import to_json
 from ..weights.checkpoint import read_checkpoint
 from ..weights.settings import describe
 from .data_flags import joined, read_data

@@ -11,9 +11,9 @@ from tabulate import tabulate
 from ..data.check import summarize
 from ..data.dataset import Dataset, Finding
 from ..data.formats import read_dataset
-from ..engine.output_folder import output_file
-from ..engine.run_folder import to_json
-from ..report.overlay import sample_sheet
+from ..inference.overlay import sample_sheet
+from ..output_folder import output_file
+from ..training.run_folder import to_json
 
 __all__ = ["run"]
 

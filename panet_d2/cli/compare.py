@@ -8,15 +8,15 @@ from pathlib import Path
 from detectron2.config import CfgNode
 from tabulate import tabulate
 
-from ..analysis.compare import common_task, compare, load_entries
+from ..comparison import tables
+from ..comparison.page import render_page
+from ..comparison.report import common_task, compare, load_entries
 from ..config import load_config, parse_overrides
-from ..engine.data_record import card_of, images_to_score, same_training_data
-from ..engine.output_folder import OutputFolder
-from ..engine.run_folder import to_json
+from ..evaluation.data_record import card_of, images_to_score, same_training_data
 from ..files import write_text
-from ..report import tables
-from ..report.page import render_page
-from ..report.text import printable
+from ..output_folder import OutputFolder
+from ..text import printable
+from ..training.run_folder import to_json
 from ..weights.checkpoint import ModelCard
 from .compare_runs import Runs
 from .data_flags import joined, read_val

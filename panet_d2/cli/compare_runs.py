@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from ..analysis.variants import variants
 from ..config import dump_config, flatten, load_config, parse_config
-from ..engine.data_record import holdout_of, training_edits, validation_edits
-from ..engine.fit import fit_to_data
-from ..engine.output_folder import OutputFolder
-from ..engine.recipe import prepare
-from ..engine.run_folder import RunFolder
+from ..evaluation.data_record import holdout_of, training_edits, validation_edits
 from ..files import write_text
+from ..modeling.variants import variants
+from ..output_folder import OutputFolder
+from ..plan.fit import fit_to_data
+from ..plan.recipe import prepare
+from ..training.run_folder import RunFolder
 from ..weights.checkpoint import ModelCard
 from . import console
 from .data_flags import data_settings

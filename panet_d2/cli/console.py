@@ -15,8 +15,8 @@ from detectron2.utils import comm
 from tabulate import tabulate
 from tqdm import tqdm
 
-from ..engine.scoring import Scores
-from ..report.text import printable
+from ..evaluation.scoring import Scores
+from ..text import printable
 
 __all__ = ["log_to", "print_each", "print_scores", "run"]
 

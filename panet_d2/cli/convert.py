@@ -5,8 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from ..config import load_config, parse_overrides
-from ..engine.build import load_model
-from ..engine.output_folder import output_file
+from ..inference.build import load_model
+from ..output_folder import output_file
 from ..weights.checkpoint import write_checkpoint
 
 __all__ = ["run"]

@@ -15,15 +15,15 @@ from ..config import apply_overrides, load_config, parse_overrides
 from ..data.dataset import Dataset
 from ..data.semantic import as_task
 from ..data.splits import match_classes, read_splits
-from ..engine.build import load_model
-from ..engine.data_record import card_of, images_to_score, validation_edits, validation_sets
-from ..engine.evaluation import evaluate
-from ..engine.fit import room_for_objects
-from ..engine.output_folder import OutputFolder
-from ..engine.run_folder import LOG, RunFolder, is_our_log, to_json
-from ..engine.scoring import Scores, score_results
+from ..evaluation.data_record import card_of, images_to_score, validation_edits, validation_sets
+from ..evaluation.loop import evaluate
+from ..evaluation.scoring import Scores, score_results
 from ..files import write_text
+from ..inference.build import load_model
 from ..modeling.families import family_of
+from ..output_folder import OutputFolder
+from ..plan.fit import room_for_objects
+from ..training.run_folder import LOG, RunFolder, is_our_log, to_json
 from . import console
 from .data_flags import data_settings, read_data
 

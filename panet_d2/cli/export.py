@@ -7,14 +7,14 @@ from pathlib import Path
 from ..config import load_config, parse_overrides
 from ..data.dataset import Dataset
 from ..data.images import read_record_image
-from ..engine.build import load_model
-from ..engine.evaluation import evaluate
-from ..engine.onnx_model import OnnxModel, is_onnx
-from ..engine.output_folder import output_file
-from ..engine.scoring import headline
-from ..export import as_graph
-from ..export.files import quantize, write_onnx, write_torchscript
-from ..export.verify import verify
+from ..evaluation.loop import evaluate
+from ..evaluation.scoring import headline
+from ..exporting import as_graph
+from ..exporting.files import quantize, write_onnx, write_torchscript
+from ..exporting.verify import verify
+from ..inference.build import load_model
+from ..inference.onnx_model import OnnxModel, is_onnx
+from ..output_folder import output_file
 from .data_flags import joined, read_data, read_val
 
 __all__ = ["run"]

@@ -13,13 +13,13 @@ from typing import Any
 
 from ..config import load_config
 from ..data.inputs import Frame, Input, count_frames, gather_inputs, read_frames
-from ..engine.detections import Detection
-from ..engine.output_folder import OutputFolder
-from ..engine.predictor import Predictor
-from ..engine.signals import Interrupted, StopRequests
+from ..inference.detections import Detection
+from ..inference.predictor import Predictor
+from ..output_folder import OutputFolder
+from ..prediction.outputs import OUTPUTS, Write
+from ..prediction.sink import Sink, is_disk_full
 from ..progress import progress_bar
-from ..report.outputs import OUTPUTS, Write
-from ..report.sink import Sink, is_disk_full
+from ..signals import Interrupted, StopRequests
 
 __all__ = ["run"]
 

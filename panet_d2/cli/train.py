@@ -11,14 +11,14 @@ from detectron2.engine import HookBase
 from detectron2.utils import comm
 
 from ..config import load_config, parse_overrides
-from ..engine import recipe
-from ..engine.data_record import holdout_of
-from ..engine.distributed import launch
-from ..engine.run_folder import LOG, RunFolder
-from ..engine.staged import StagedTrainer
-from ..engine.trainer import PANetTrainer
+from ..evaluation.data_record import holdout_of
 from ..modeling.families import family_of
-from ..report.curves import plot_curves
+from ..plan import recipe
+from ..training.curves import plot_curves
+from ..training.distributed import launch
+from ..training.run_folder import LOG, RunFolder
+from ..training.staged import StagedTrainer
+from ..training.trainer import PANetTrainer
 from ..weights.checkpoint import ModelCard
 from . import console
 from .data_flags import HOLDOUT, data_settings

@@ -9,7 +9,7 @@ from detectron2.config import CfgNode
 from detectron2.data import transforms as T
 from detectron2.structures import Boxes, Instances, Keypoints
 
-from ..layers.rectangle_masks import RectangleMasks
+from ..masks.rectangles import RectangleMasks
 
 __all__ = ["Mosaic", "QuarterTurns", "ResizeToFit", "training_augmentations"]
 

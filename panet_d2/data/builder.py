@@ -10,7 +10,7 @@ from typing import Any
 
 from detectron2.structures import BoxMode
 
-from ..layers.rle import damaged_rles
+from ..masks.rle import damaged_rles
 from .dataset import Annotation, Dataset, Finding, Record
 from .images import MAX_PIXELS, image_header
 from .inventory import TEST_IMAGES, Inventory

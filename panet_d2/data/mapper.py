@@ -16,10 +16,10 @@ from detectron2.data import transforms as T
 from detectron2.structures import Boxes, Instances, Keypoints
 
 from ..choices import one_of
-from ..layers.polygon_masks import BatchedPolygonMasks
-from ..layers.rectangle_masks import RectangleMasks
-from ..layers.rle import from_bitmap, rectangles, to_rle
-from ..lazy import lazy_of
+from ..config.lazy import lazy_of
+from ..masks.polygons import BatchedPolygonMasks
+from ..masks.rectangles import RectangleMasks
+from ..masks.rle import from_bitmap, rectangles, to_rle
 from ..modeling.families import family_of
 from .augment import QuarterTurns, ResizeToFit, training_augmentations
 from .channels import in_threes, select_channels

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..layers.rle import Rle, from_label_map
+from ..masks.rle import Rle, from_label_map
 from .images import opened_image
 
 __all__ = ["segment_masks"]

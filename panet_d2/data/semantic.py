@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..layers.rle import paint, to_rle
+from ..masks.rle import paint, to_rle
 from .dataset import Dataset, Record, annotation_area
 
 __all__ = ["BACKGROUND", "as_task", "label_map", "predicted_map"]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pycocotools.mask as mask_util
 
-from ..layers.rle import Rle, decode_counts, from_edges, to_rle
+from ..masks.rle import Rle, decode_counts, from_edges, to_rle
 
 __all__ = ["clip_box", "normal_polygons", "normal_rle", "own_id", "rle_box", "whole_number"]
 

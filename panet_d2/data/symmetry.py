@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import cv2
 import numpy as np
 
-from ..layers.rle import crop, to_rle
+from ..masks.rle import crop, to_rle
 from .channels import as_picture
 from .dataset import Annotation, Dataset, Record
 from .images import read_record_image

@@ -6,7 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from ..layers.rle import from_label_map
+from ..masks.rle import from_label_map
 from .shapes import rle_box
 
 __all__ = ["generate_shapes"]

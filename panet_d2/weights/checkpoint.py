@@ -41,6 +41,8 @@ class ModelCard:
     category_ids: list[Any]  # the training data's own id for each class
     keypoint_names: list[str] = field(default_factory=list)
     data: dict[str, Any] | None = None  # digests of the run's images and labels; not in format 1
+    # For each class, the score from which a detection counts. Empty until validation has chosen.
+    thresholds: list[float] = field(default_factory=list)
 
 
 @dataclass
@@ -127,7 +129,9 @@ def _read_card(entry: dict[str, Any], name: str) -> ModelCard:
             )
         cfg = parse_config(entry["config"], f"The config in {name}")
         names = entry["classes"], entry["category_ids"], entry["keypoint_names"]
-        return ModelCard(cfg, *names, data=entry.get("data"))
+        return ModelCard(
+            cfg, *names, data=entry.get("data"), thresholds=entry.get("thresholds", [])
+        )
     except (LookupError, TypeError) as error:
         raise ValueError(f"{name} has a damaged description of its model: {error!r}") from error
 
@@ -145,6 +149,7 @@ def write_checkpoint(
             "category_ids": card.category_ids,
             "keypoint_names": card.keypoint_names,
             "data": card.data,
+            "thresholds": card.thresholds,
         },
     }
     if not all(map(_finite, content["model"].values())):

@@ -6,7 +6,7 @@ import yaml
 from detectron2.modeling import build_model
 from helpers import edit_coco, tiny_config
 
-from panet_d2.analysis.variants import variants
+from panet_d2.modeling.variants import variants
 
 HOSTILE = "<img src=x onerror=alert(1)> $\\x$ | a"
 

@@ -11,10 +11,10 @@ from helpers import doc_example, tiny_config
 from PIL import Image
 
 from panet_d2 import Predictor
-from panet_d2.engine.build import build_model
-from panet_d2.engine.output_folder import output_file
-from panet_d2.export import rcnn
-from panet_d2.export.graph import _resample
+from panet_d2.exporting import rcnn
+from panet_d2.exporting.graph import _resample
+from panet_d2.inference.build import build_model
+from panet_d2.output_folder import output_file
 from panet_d2.weights.checkpoint import ModelCard, write_checkpoint
 
 WITHOUT_US = "import sys; sys.modules.update(detectron2=None, panet_d2=None{})\n"

@@ -10,7 +10,7 @@ from folders import snapshot
 from helpers import pairs, tiny_config
 
 from panet_d2 import PANetTrainer
-from panet_d2.engine.output_folder import OutputFolder, output_file
+from panet_d2.output_folder import OutputFolder, output_file
 
 FIRST = {"maps/a.png": "1", "maps/deep/b.png": "1", "table.csv": "1"}
 SECOND = {"maps/a.png": "2", "list.json": "2"}

@@ -9,8 +9,8 @@ from helpers import edit_coco
 
 from panet_d2 import Predictor, read_dataset
 from panet_d2.data.shapes import rle_box
-from panet_d2.engine.tiling import detect_in_tiles, label_in_tiles
-from panet_d2.layers.rle import from_label_map, paint
+from panet_d2.inference.tiling import detect_in_tiles, label_in_tiles
+from panet_d2.masks.rle import from_label_map, paint
 
 EVERYTHING = ["overlays", "results", "dataset", "label-maps", "csv"]
 

@@ -10,7 +10,7 @@ from helpers import SMALL_VIT, TINY, edit_coco, pairs
 
 from panet_d2 import Predictor, load_config, read_dataset
 from panet_d2.data.images import read_image
-from panet_d2.engine import recipe, schedule
+from panet_d2.plan import recipe, schedule
 from panet_d2.weights.checkpoint import read_checkpoint
 
 FAST = {"MODEL.DEVICE": "cpu", "INPUT.MAX_SIZE_TEST": 128, "INPUT.MAX_SIZE_TRAIN": 128}

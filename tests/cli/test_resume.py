@@ -9,8 +9,8 @@ import pytest
 import torch
 from helpers import ENVIRONMENT, PANET, ROOT, edit_coco, pairs
 
-from panet_d2.engine import step
-from panet_d2.engine.run_folder import RunFolder
+from panet_d2.training import step
+from panet_d2.training.run_folder import RunFolder
 from panet_d2.weights.checkpoint import read_checkpoint
 
 RUN = {
@@ -130,8 +130,8 @@ RANK_SCRIPT = """
 import json, sys, torch
 from detectron2.utils import comm
 from panet_d2 import PANetTrainer, Predictor, load_config, read_dataset
-from panet_d2.engine.distributed import launch
-from panet_d2.engine.evaluation import evaluate
+from panet_d2.training.distributed import launch
+from panet_d2.evaluation.loop import evaluate
 
 def work():
     config, trained, shapes, *settings = sys.argv[1:]

@@ -13,9 +13,9 @@ from panet_d2.cli import eval as eval_command
 from panet_d2.cli.data_flags import data_settings
 from panet_d2.data.holdout import hold_out_by_name
 from panet_d2.data.synthetic import generate_shapes
-from panet_d2.engine import hooks
-from panet_d2.engine.data_record import holdout_of, images_to_score, record_data
-from panet_d2.engine.recipe import prepare
+from panet_d2.evaluation.data_record import holdout_of, images_to_score, record_data
+from panet_d2.plan.recipe import prepare
+from panet_d2.training import hooks
 from panet_d2.weights.checkpoint import ModelCard
 
 SHORT = pairs({"SOLVER.MAX_ITER": 1, "DATASETS.HOLDOUT": 0.25})
@@ -86,7 +86,7 @@ def test_eval_scores_the_holdout_and_never_training_images_in_silence(
 def test_compare_leaves_out_training_images_and_names_other_training_data(
     panet, twelve, config_file, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("panet_d2.analysis.compare.measure_costs", lambda *_: {})
+    monkeypatch.setattr("panet_d2.comparison.report.measure_costs", lambda *_: {})
     for name, last in (("a", "0005"), ("b", "0009")):
         part = keep_images(twelve, lambda file, last=last: file < last, twelve / f"{name}.json")
         words = ["--config", config_file, "SOLVER.MAX_ITER", 1, "DATASETS.HOLDOUT", 0]
@@ -133,7 +133,7 @@ def test_resuming_on_edited_data_keeps_each_image_on_its_side(
 def test_a_continued_compare_refuses_edited_labels(
     panet, twelve, config_file, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("panet_d2.analysis.compare.measure_costs", lambda *_: {})
+    monkeypatch.setattr("panet_d2.comparison.report.measure_costs", lambda *_: {})
     out = tmp_path / "out"
     words = ["compare", "--data", twelve, "--config", config_file, "--seeds", 1, "--output", out]
     assert panet(*words, *SHORT).status == 0

@@ -14,7 +14,7 @@ from helpers import NARROW, ROOT, TINY, batch, edit_coco, pairs, reference_weigh
 from modeling.test_reference import check_against
 
 from panet_d2 import PANetTrainer, Predictor, load_config
-from panet_d2.engine.tta import PANetWithTTA
+from panet_d2.inference.tta import PANetWithTTA
 from panet_d2.weights.checkpoint import read_checkpoint
 
 

@@ -11,9 +11,10 @@ from helpers import TINY, edit_coco, pairs, tiny_config
 from PIL import Image
 
 from panet_d2 import PANetTrainer, load_config, read_dataset
-from panet_d2.engine import recipe, step
-from panet_d2.engine.run_folder import RunFolder
-from panet_d2.layers.rle import from_label_map
+from panet_d2.masks.rle import from_label_map
+from panet_d2.plan import recipe
+from panet_d2.training import step
+from panet_d2.training.run_folder import RunFolder
 from panet_d2.weights.checkpoint import read_checkpoint
 
 ONE_STEP = {"SOLVER.MAX_ITER": 1, "MODEL.DEVICE": "cpu"}
@@ -157,7 +158,9 @@ def test_a_second_run_in_one_folder_is_refused(train, shapes):
 
 def test_early_stopping_and_pruning(train, shapes, monkeypatch):
     scores = iter([5.0, 9.0, 8.0, 7.0])
-    monkeypatch.setattr("panet_d2.engine.hooks.evaluate", lambda *_: {"bbox": {"AP": next(scores)}})
+    monkeypatch.setattr(
+        "panet_d2.training.hooks.evaluate", lambda *_: {"bbox": {"AP": next(scores)}}
+    )
     done = train(shapes, {"SOLVER.MAX_ITER": 50, "TEST.EVAL_PERIOD": 1, "SOLVER.PATIENCE": 2})
     assert "no gain since step 2" in done.err and final(train.folder).training["steps_done"] == 4
     assert sorted(p.name for p in train.folder.glob("*.pth")) == [

@@ -10,9 +10,9 @@ from helpers import ROOT
 from scenes import WRITERS, random_scenes, rle_of, save, write_yolo
 
 from panet_d2 import read_dataset
-from panet_d2.engine.scoring import score
-from panet_d2.layers.rle import to_rle
-from panet_d2.report.overlay import labels_as_detections
+from panet_d2.evaluation.scoring import score
+from panet_d2.inference.overlay import labels_as_detections
+from panet_d2.masks.rle import to_rle
 
 
 def perfect_score(dataset, task):

@@ -18,7 +18,7 @@ from panet_d2.data.check import summarize
 from panet_d2.data.identity import labels_digest
 from panet_d2.data.semantic import label_map
 from panet_d2.files import parse_yaml
-from panet_d2.layers.rle import crop, damaged_rles, from_bitmap, to_rle
+from panet_d2.masks.rle import crop, damaged_rles, from_bitmap, to_rle
 
 LONGER = int(os.environ.get("PANET_FUZZ_EXAMPLES", 0))
 fuzz = settings(

@@ -13,8 +13,8 @@ from panet_d2.data.loader import training_loader
 from panet_d2.data.sides import mirrored_keypoints, mirrored_names
 from panet_d2.data.splits import Splits
 from panet_d2.data.symmetry import Symmetry
-from panet_d2.engine import recipe
-from panet_d2.engine.fit import fit_to_data
+from panet_d2.plan import recipe
+from panet_d2.plan.fit import fit_to_data
 
 PAIRS = [
     ("left_lung", "right_lung"),

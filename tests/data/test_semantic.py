@@ -7,8 +7,8 @@ from PIL import Image
 
 from panet_d2 import read_dataset
 from panet_d2.data.semantic import label_map
-from panet_d2.engine.detections import class_areas
-from panet_d2.engine.scoring import score
+from panet_d2.evaluation.scoring import score
+from panet_d2.inference.detections import class_areas
 
 LABELS = np.array([[0, 0, 1, 1], [0, 2, 2, 1], [0, 2, 2, 255]], np.uint8)
 COLOURS = np.array([[9, 9, 200], [128, 64, 0], [0, 255, 0], [0, 0, 0]], np.uint8)

@@ -8,10 +8,10 @@ import torch
 from helpers import ROOT, tiny_config
 
 from panet_d2 import read_dataset
-from panet_d2.engine.build import build_model
-from panet_d2.engine.onnx_model import OnnxModel
-from panet_d2.export import as_graph
-from panet_d2.export.files import quantize, write_onnx, write_torchscript
+from panet_d2.exporting import as_graph
+from panet_d2.exporting.files import quantize, write_onnx, write_torchscript
+from panet_d2.inference.build import build_model
+from panet_d2.inference.onnx_model import OnnxModel
 from panet_d2.weights.checkpoint import ModelCard
 
 PRIVATE = {

@@ -7,7 +7,7 @@ from detectron2.modeling import build_model
 from helpers import DEVICE, batch, take_step, tiny_config
 
 from panet_d2 import Predictor, accelerate, read_dataset
-from panet_d2.engine.evaluation import evaluate
+from panet_d2.evaluation.loop import evaluate
 from panet_d2.fast import heads, layers, use_plain_path
 
 FROZEN = {"MODEL.RESNETS.NORM": "FrozenBN"}

@@ -7,10 +7,10 @@ from detectron2.layers import paste_masks_in_image
 from detectron2.structures import BitMasks, PolygonMasks
 from helpers import DEVICE
 
-from panet_d2.layers import rle
-from panet_d2.layers.paste_masks import paste_as_rle
-from panet_d2.layers.polygon_masks import BatchedPolygonMasks
-from panet_d2.layers.rectangle_masks import RectangleMasks
+from panet_d2.masks import rle
+from panet_d2.masks.paste import paste_as_rle
+from panet_d2.masks.polygons import BatchedPolygonMasks
+from panet_d2.masks.rectangles import RectangleMasks
 
 
 def bitmaps(height, width):

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torchvision
 
-from panet_d2.export.pooling import MatrixROIAlign
+from panet_d2.exporting.pooling import MatrixROIAlign
 from panet_d2.layers.roi_align import roi_align
 
 AWKWARD = [

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from helpers import SMALL_VIT, assert_trains, batch, full_batch, pairs, take_step
 
 from panet_d2 import load_config, upgrade_config
-from panet_d2.engine.build import build_model
-from panet_d2.engine.step import build_optimizer
+from panet_d2.inference.build import build_model
 from panet_d2.modeling.backbone.timm import TimmBackbone, create_network
 from panet_d2.modeling.backbone.vit import Standardize, ViTBackbone
 from panet_d2.modeling.upgrade import without_panet
+from panet_d2.training.step import build_optimizer
 
 SHRUNK = {"depth": 4, "embed_dim": 32, "num_heads": 2}
 

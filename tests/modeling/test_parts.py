@@ -9,7 +9,7 @@ from helpers import DEVICE, assert_trains, batch, take_step, tiny_config
 
 from panet_d2 import add_adaptive_pooling
 from panet_d2.config import flatten
-from panet_d2.engine import build
+from panet_d2.inference import build
 from panet_d2.layers.level_fusion import LevelFusion
 from panet_d2.modeling.upgrade import without_panet
 

@@ -9,8 +9,8 @@ from helpers import DEVICE, needs_contrib
 
 from panet_d2 import load_config
 from panet_d2.data.dataset import Dataset
-from panet_d2.engine.build import build_model
-from panet_d2.engine.voc_scoring import voc_scores
+from panet_d2.evaluation.voc import voc_scores
+from panet_d2.inference.build import build_model
 from panet_d2.modeling.rcnn import proposals
 from panet_d2.modeling.rcnn.labels import (
     class_overlaps,

@@ -8,10 +8,10 @@ from detectron2.structures import Boxes, Instances
 from helpers import SMALL_VIT, batch, pairs
 
 from panet_d2 import load_config
-from panet_d2.engine.build import build_model
-from panet_d2.engine.muon import Muon, orthogonalized
+from panet_d2.inference.build import build_model
 from panet_d2.modeling.panet.refining import QualityOutputLayers, by_mask_quality
 from panet_d2.modeling.upgrade import without_panet
+from panet_d2.training.muon import Muon, orthogonalized
 
 
 def config(settings=None):

@@ -7,11 +7,11 @@ from detectron2.structures import BitMasks
 from helpers import DEVICE, assert_trains, batch, solo_config, take_step
 
 from panet_d2 import load_config
-from panet_d2.analysis.references import use_direct_form
-from panet_d2.engine.build import build_model
+from panet_d2.bench.references import use_direct_form
 from panet_d2.fast import use_plain_path
+from panet_d2.inference.build import build_model
 from panet_d2.layers.matrix_nms import mask_nms, point_nms
-from panet_d2.layers.rectangle_masks import RectangleMasks
+from panet_d2.masks.rectangles import RectangleMasks
 from panet_d2.modeling.solo.decode import full_size_masks
 from panet_d2.modeling.solo.heads import DecoupledHead, DynamicHead, VanillaHead
 from panet_d2.modeling.solo.loss import class_loss, dice_loss

@@ -8,8 +8,8 @@ from detectron2.layers import ShapeSpec
 from helpers import DEVICE, SMALL_STLNET, TINY, assert_trains, pairs, take_step
 
 from panet_d2 import TextureBranch, load_config
-from panet_d2.analysis.references import use_direct_form
-from panet_d2.engine.build import build_model
+from panet_d2.bench.references import use_direct_form
+from panet_d2.inference.build import build_model
 from panet_d2.layers.resize import average_to
 from panet_d2.modeling import STLNetHead
 from panet_d2.modeling.stlnet.counting import co_occurrence, histogram, quantize, similarity

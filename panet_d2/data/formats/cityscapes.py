@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ...layers.rle import from_label_map
+from ...masks.rle import from_label_map
 from ...progress import progress_bar
 from ..builder import DatasetBuilder
 from ..dataset import Dataset

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...layers.rle import Rle, from_label_map
+from ...masks.rle import Rle, from_label_map
 from ...progress import progress_bar
 from ..binary_masks import Mask, are_binary, are_inverted, as_mask, on_black, separate_regions
 from ..builder import DatasetBuilder

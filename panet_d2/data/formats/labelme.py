@@ -14,7 +14,7 @@ import pycocotools.mask as mask_util
 from PIL import Image
 
 from ...files import cache_folder, read_json
-from ...layers.rle import Rle, from_patch, subtract, to_rle, union
+from ...masks.rle import Rle, from_patch, subtract, to_rle, union
 from ...progress import progress_bar
 from ..builder import DatasetBuilder, class_name
 from ..dataset import Dataset, Record

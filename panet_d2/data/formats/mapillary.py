@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from ...files import read_json
-from ...layers.rle import from_label_map
+from ...masks.rle import from_label_map
 from ...progress import progress_bar
 from ..builder import MALFORMED, DatasetBuilder
 from ..dataset import Dataset

@@ -10,7 +10,7 @@ from typing import Any
 import pycocotools.mask as mask_util
 
 from ...files import read_text
-from ...layers.rle import Rle, from_label_map
+from ...masks.rle import Rle, from_label_map
 from ...progress import progress_bar
 from ..builder import DatasetBuilder
 from ..dataset import Dataset

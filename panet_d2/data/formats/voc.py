@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from ...files import read_bytes
-from ...layers.rle import Rle, from_bitmap, from_label_map
+from ...masks.rle import Rle, from_bitmap, from_label_map
 from ...progress import progress_bar
 from ..builder import DatasetBuilder
 from ..dataset import Dataset, Record

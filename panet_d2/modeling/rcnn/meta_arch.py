@@ -16,7 +16,7 @@ from detectron2.structures import Boxes, Instances, pairwise_iou
 from torch import Tensor, nn
 
 from ...choices import one_of
-from ...layers.rle import Rle, paint
+from ...masks.rle import Rle, paint
 from ..normalization import NormalizesImages
 from .labels import fine_tuning_labels, sample_windows
 from .networks import Network, build_network

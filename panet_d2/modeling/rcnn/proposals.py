@@ -16,7 +16,7 @@ import numpy as np
 import pycocotools.mask as mask_util
 
 from ...files import cache_folder, read_json
-from ...layers.rle import Rle, damaged_rles, from_label_map, to_rle
+from ...masks.rle import Rle, damaged_rles, from_label_map, to_rle
 
 __all__ = ["graph_regions", "listed_regions", "selective_search"]
 

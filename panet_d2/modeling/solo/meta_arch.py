@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...choices import one_of
 from ...layers.matrix_nms import NMS_KINDS, mask_nms, point_nms
-from ...layers.rectangle_masks import RectangleMasks
+from ...masks.rectangles import RectangleMasks
 from ..normalization import NormalizesImages
 from .decode import candidates, full_size_masks, maskness
 from .heads import DecoupledHead, DynamicHead, GridHead, VanillaHead

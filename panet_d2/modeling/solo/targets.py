@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...layers.rectangle_masks import RectangleMasks
+from ...masks.rectangles import RectangleMasks
 
 __all__ = ["Claims", "claim_cells", "mask_targets"]
 

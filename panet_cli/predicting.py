@@ -1,0 +1,43 @@
+"""The arguments of the commands that run a trained model."""
+
+from typing import Any
+
+from .options import MANY, MODEL, SETS, verb
+
+__all__ = ["add_commands"]
+
+
+def add_commands(verbs: Any) -> None:
+    add = verb(
+        verbs,
+        "eval",
+        "Score a model or a results file.",
+        "tile",
+        "data",
+        "masks",
+        "json",
+        "config",
+        "settings",
+    ).add_argument
+    add("model", nargs="?", metavar="MODEL", help=MODEL)
+    add("--data", **MANY, metavar="VAL", help=f"{SETS} (default: the run's validation images)")
+    add("--all-images", action="store_true", help="also score those that the model trained on")
+    add("--tta", action="store_true", help="test-time augmentation: scales, flips and voting")
+    add("--voc", action="store_true", help="also give Pascal VOC's mAP")
+    add("--predictions", metavar="FILE", help="a COCO results file to score instead of a model")
+
+    add = verb(
+        verbs, "predict", "Find objects in images and videos.", "tile", "config", "settings"
+    ).add_argument
+    add("model", metavar="MODEL", help=MODEL)
+    add("inputs", nargs="+", metavar="FILE_OR_FOLDER")
+    add("--output", required=True, metavar="DIR")
+    add("--threshold", type=float, help="lowest score kept (default: 0.5, and 0.05 in results)")
+    add("--classes", nargs="+", metavar="NAME", help="keep only these")
+    outputs = ["overlays", "results", "dataset", "label-maps", "csv", "texture"]
+    add(
+        "--save",
+        nargs="+",
+        choices=outputs,
+        help="default: the first two, and a semantic model's label maps",
+    )

@@ -1,1 +1,0 @@
-"""Measurements. They return records and leave printing to the command."""

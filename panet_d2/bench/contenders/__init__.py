@@ -1,0 +1,62 @@
+"""The models that ``panet bench`` times, each run the way that its own users run it."""
+
+from collections.abc import Callable
+
+import torch
+from detectron2.config import CfgNode
+
+from ...config import apply_overrides, load_config
+from ...data.dataset import Record
+from ...inference.onnx_model import is_onnx
+from ...modeling.families import family_of
+from ...modeling.variants import variants
+from ..workload import Case
+from .detectron2 import BY_FAMILY
+from .peers import Exported, Torchvision
+
+__all__ = ["CONTENDERS", "make_contender"]
+
+CONTENDERS = {
+    "ours": "this model on the fast path",
+    "plain": "the same weights on stock modules, computed the direct way",
+    "matched": "its matched baseline on stock modules",
+    "detectron2": "stock detectron2 Mask R-CNN R50-FPN",
+    "torchvision": "torchvision's maskrcnn_resnet50_fpn",
+    "tuned": "detectron2's Mask R-CNN R50-FPN on the fast path",
+}
+_STOCK_CONFIG = "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml"
+
+
+def make_contender(
+    name: str, cfg: CfgNode, weights: str, case: Case
+) -> Callable[[list[Record]], dict[str, float]]:
+    """A function that runs one batch and returns the seconds of each stage."""
+    torch.manual_seed(0)
+    if is_onnx(weights):
+        if name == "ours":
+            return Exported(weights, case)
+        weights = ""
+    if name == "torchvision":
+        return Torchvision(cfg.MODEL.DEVICE, case)
+    if name in ("detectron2", "tuned"):
+        from detectron2 import model_zoo  # It warns on import, which a worker does not show.
+
+        own, cfg = cfg, load_config(model_zoo.get_config_file(_STOCK_CONFIG))
+        cfg.MODEL.DEVICE, cfg.SPEED, cfg.INPUT.MASK_FORMAT = (
+            own.MODEL.DEVICE,
+            own.SPEED,
+            own.INPUT.MASK_FORMAT,
+        )
+    cfg = (
+        next(iter(variants(cfg, ablate=False, fusions=False).values()))
+        if name == "matched"
+        else cfg.clone()
+    )
+    if name not in ("ours", "tuned"):
+        plain = {
+            "SPEED.ACCELERATE": False,
+            "SPEED.PRECISION": "float32",
+            "INPUT.MASK_FORMAT": "polygon",
+        }
+        apply_overrides(cfg, plain)
+    return BY_FAMILY[family_of(cfg).name](cfg, weights if name in ("ours", "plain") else "", case)

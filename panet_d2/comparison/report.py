@@ -1,0 +1,273 @@
+"""Models side by side on one validation set: accuracy with intervals, errors and cost."""
+
+import re
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from detectron2.config import CfgNode
+
+from ..bench.timing import describe_machine
+from ..config import flatten
+from ..data.dataset import Dataset
+from ..data.semantic import as_task
+from ..evaluation.cityscapes import follows_cityscapes
+from ..evaluation.loop import detect_all
+from ..evaluation.matching import counted_detections
+from ..evaluation.results import read_results
+from ..evaluation.scoring import headline, main_metric, score, tasks_of
+from ..inference.build import load_model
+from ..inference.detections import Detection
+from ..inference.onnx_model import is_onnx
+from ..modeling.families import Family, family_of
+from ..plan.fit import room_for_objects
+from ..progress import progress_bar
+from ..training.run_folder import RunFolder
+from ..weights.checkpoint import read_checkpoint
+from .errors import image_errors
+from .inspection import level_shares, measure_costs
+from .intervals import difference
+from .resampling import Resampled, bootstrap_weights, resampled_scores
+
+__all__ = ["Entry", "Run", "common_task", "compare", "load_entries", "load_run"]
+
+_EXAMPLES = 3
+# Settings that move AP or its meaning, and are no part of what PANet changes.
+_MUST_MATCH = re.compile(
+    r"INPUT\.|TEST\.(AUG|DETECTIONS)|DATASETS\.(TRAIN|HOLDOUT)|SOLVER\.(?!CHECKPOINT)"
+    r"|MODEL\.(WEIGHTS|BACKBONE\.FREEZE|RESNETS|TIMM|FPN|RPN|ANCHOR|ROI_\w+\.(?!NAME))"
+)
+_ONE_FAMILY = re.compile(r"MODEL\.(RPN|ANCHOR|ROI_)")
+
+
+@dataclass
+class Run:
+    """One trained model's detections, or a results file's."""
+
+    source: str
+    detections: list[list[Detection]]
+    masks: bool
+    cfg: CfgNode | None = None
+    training_seconds: float | None = None
+    metrics: list[dict[str, float]] = field(default_factory=list)
+    level_shares: dict[str, list[float]] | None = None
+    family: Family | None = None
+
+    @property
+    def confident(self) -> float:
+        return self.family.confident if self.family else 0.5
+
+
+@dataclass
+class Entry:
+    """A model, with a run for each seed."""
+
+    name: str
+    runs: list[Run]
+
+
+def load_entries(
+    sources: dict[str, list[Path]],
+    dataset: Dataset,
+    overrides: dict[str, Any],
+    cfg: CfgNode | None = None,
+) -> list[Entry]:
+    """An entry for each name, from its checkpoints, ONNX files or results files."""
+    entries = {name: Entry(name, []) for name in sources}
+    listed = [(name, path) for name, paths in sources.items() for path in paths]
+    for name, path in progress_bar(listed, "loading", unit="run", delay=0):
+        entries[name].runs.append(load_run(path, dataset, overrides, cfg))
+    return list(entries.values())
+
+
+def load_run(
+    source: Path, dataset: Dataset, overrides: dict[str, Any], cfg: CfgNode | None = None
+) -> Run:
+    if source.suffix.lower() == ".json":
+        detections = read_results(source, dataset)
+        return Run(
+            str(source), detections, all("segmentation" in d for own in detections for d in own)
+        )
+    if is_onnx(source):
+        model, card = load_model(source)
+        found = detect_all(model, card, dataset)
+        return Run(str(source), found, card.cfg.MODEL.MASK_ON, family=family_of(card.cfg))
+    checkpoint = read_checkpoint(source)
+    model, card = load_model(
+        checkpoint,
+        overrides,
+        cfg=None if checkpoint.card else cfg,
+        classes=lambda _: dataset.classes,
+        adapt=lambda cfg: room_for_objects(cfg, [dataset]),
+    )
+    return Run(
+        checkpoint.path,
+        detect_all(model, card, dataset),
+        card.cfg.MODEL.MASK_ON,
+        card.cfg,
+        (checkpoint.training or {}).get("seconds"),
+        RunFolder(Path(checkpoint.path).parent).metrics(),
+        level_shares(model, card.cfg, dataset.records),
+        family_of(card.cfg),
+    )
+
+
+def common_task(entries: list[Entry], dataset: Dataset) -> Dataset:
+    """The dataset as all of these models see it."""
+    kinds = {
+        run.family.semantic if run.family else dataset.semantic for e in entries for run in e.runs
+    }
+    if len(kinds) > 1:
+        raise ValueError("Some of these label pixels and others find objects; no score fits both")
+    return as_task(dataset, semantic=kinds.pop())
+
+
+def compare(entries: list[Entry], dataset: Dataset, *, resamples: int = 1000) -> dict[str, Any]:
+    """The whole report, ready for JSON. The first entry is the baseline."""
+    runs = [run for entry in entries for run in entry.runs]
+    tasks = tasks_of(dataset, all(run.masks for run in runs), False)
+    masks = "segm" in tasks
+    tasks = ["segm", "bbox", "boundary"] if masks else tasks
+    weights = bootstrap_weights(len(dataset.records), resamples)
+    cap = max((run.cfg.TEST.DETECTIONS_PER_IMAGE for run in runs if run.cfg), default=0)
+    scored: dict[int, dict[str, Resampled]] = {id(run): {} for run in runs}
+    for run, task in progress_bar(list(product(runs, tasks)), "resampling", unit="score", delay=0):
+        scored[id(run)][task] = resampled_scores(dataset, run.detections, task, weights, cap)
+    sources = {e.name: (e.runs[0].source, e.runs[0].cfg) for e in entries if e.runs[0].cfg}
+    costs = measure_costs(sources, dataset.records) if sources else {}
+
+    def samples(entry: Entry, task: str, key: str) -> np.ndarray:
+        return np.stack([scored[id(run)][task].scores[key] for run in entry.runs])
+
+    models, quality = [], []
+    keys = {
+        t: [k for k, v in scored[id(runs[0])][t].scores.items() if np.isfinite(v[0])] for t in tasks
+    }
+    for entry in progress_bar(entries, "errors and intervals", unit="model"):
+        errors = [_errors(run, dataset, masks) for run in entry.runs]
+        quality.append(np.array([value for _, value in errors[0]]))
+        counts = [own for run in errors for own, _ in run]
+        seconds = [run.training_seconds for run in entry.runs if run.training_seconds]
+        curves = [scored[id(run)][tasks[0]].precision for run in entry.runs]
+        models.append(
+            {
+                "name": entry.name,
+                "sources": [run.source for run in entry.runs],
+                "scores": {
+                    t: {k: float(samples(entry, t, k)[:, 0].mean()) for k in keys[t]} for t in tasks
+                },
+                "by_seed": {t: samples(entry, t, main_metric(t))[:, 0].tolist() for t in tasks},
+                "differences": {
+                    t: {
+                        k: difference(samples(entry, t, k), samples(entries[0], t, k))
+                        for k in keys[t]
+                    }
+                    for t in tasks
+                    if entry is not entries[0]
+                },
+                "errors": {k: sum(own[k] for own in counts) / len(entry.runs) for k in counts[0]},
+                "precision": {
+                    iou: np.mean([c[iou] for c in curves], 0).tolist() for iou in curves[0]
+                },
+                "learning": [_learning(run, tasks[0]) for run in entry.runs if run.metrics],
+                "level_shares": entry.runs[0].level_shares,
+                "cost": costs.get(entry.name, {})
+                | ({"training_seconds": float(np.mean(seconds))} if seconds else {}),
+            }
+        )
+    device = next((run.cfg.MODEL.DEVICE for run in runs if run.cfg), "cpu")
+    return {
+        "validation": {
+            "source": dataset.source,
+            "images": len(dataset.records),
+            "objects": len(dataset.objects()),
+        },
+        "tasks": tasks,
+        "seeds": len(entries[0].runs),
+        "resamples": resamples,
+        "machine": describe_machine(device),
+        "caveats": _caveats(entries) + _official_scores(entries, dataset, masks),
+        "models": models,
+        "examples": _examples(quality[1] - quality[0], dataset),
+    }
+
+
+def _errors(run: Run, dataset: Dataset, masks: bool) -> list[tuple[dict[str, float], float]]:
+    confident = [[d for d in found if d["score"] >= run.confident] for found in run.detections]
+    if dataset.benchmark == "lvis":  # A class that an image was not checked for is no mistake.
+        confident = counted_detections(dataset, confident, "bbox")
+    return [
+        image_errors(dataset, record, found, masks)
+        for record, found in zip(dataset.records, confident, strict=True)
+    ]
+
+
+def _official_scores(entries: list[Entry], dataset: Dataset, masks: bool) -> list[str]:
+    """A note with the benchmark's own figure, where that is not the one that is resampled."""
+    if follows_cityscapes(dataset) and (masks or dataset.semantic):
+        task, rules = "sem_seg" if dataset.semantic else "segm", "Cityscapes' rules"
+    elif dataset.benchmark == "panoptic" and masks:
+        task, rules = "panoptic_seg", "panoptic quality"
+    else:
+        return []
+    figures = []
+    for entry in progress_bar(entries, "official scores", unit="model"):
+        each = [headline(score(dataset, run.detections, [task]))[1] for run in entry.runs]
+        figures.append(f"{entry.name} {np.mean(each):.1f}")
+    return [f"The tables follow COCO's rules. By {rules}, the scores are: {', '.join(figures)}."]
+
+
+def _learning(run: Run, task: str) -> dict[str, list]:
+    return {
+        name: [(row["iteration"] + 1, row[key]) for row in run.metrics if key in row]
+        for name, key in (("loss", "total_loss"), ("score", f"{task}/{main_metric(task)}"))
+    }
+
+
+def _examples(gain: np.ndarray, dataset: Dataset) -> dict[str, list[dict[str, Any]]]:
+    """The images where the second model's first seed gains and loses the most."""
+    order = np.argsort(gain, kind="stable").tolist()
+    chosen = {
+        "wins": [i for i in order[::-1] if gain[i] > 0],
+        "losses": [i for i in order if gain[i] < 0],
+    }
+    return {
+        kind: [
+            {
+                "index": i,
+                "file_name": Path(dataset.records[i]["file_name"]).name,
+                "gain": float(100 * gain[i]),
+            }
+            for i in indices[:_EXAMPLES]
+        ]
+        for kind, indices in chosen.items()
+    }
+
+
+def _caveats(entries: list[Entry]) -> list[str]:
+    notes = []
+    if len(entries[0].runs) == 1:
+        notes.append(
+            "With one run of each model, the intervals cover the choice of images, not the seed."
+        )
+    first = entries[0].runs[0].cfg
+    reference = dict(flatten(first)) if first else {}
+    for entry in entries:
+        run = entry.runs[0]
+        if not run.cfg:
+            notes.append(f"{entry.name} is not a checkpoint, so its settings and cost are unknown.")
+            continue
+        if Path(run.source).name == "model_best.pth" and run.cfg.TEST.EVAL_PERIOD:
+            notes.append(
+                f"{entry.name} is its run's best checkpoint, and its validation set flatters it."
+            )
+        notes += [
+            f"Unfair: {key} is {value} for {entry.name}, {reference[key]} for {entries[0].name}."
+            for key, value in flatten(run.cfg)
+            if _MUST_MATCH.match(key) and reference.get(key, value) != value
+            if run.family == entries[0].runs[0].family or not _ONE_FAMILY.match(key)
+            if run.cfg.MODEL.KEYPOINT_ON or "KEYPOINT_HEAD" not in key
+        ]
+    return notes

@@ -1,0 +1,1 @@
+"""Scoring a model or a results file on labelled data."""

@@ -1,0 +1,1 @@
+"""Masks as RLE, polygons and rectangles, without full-size bitmaps."""
