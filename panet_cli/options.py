@@ -3,9 +3,10 @@
 import argparse
 from typing import Any
 
-__all__ = ["DATA", "MANY", "MODEL", "SETS", "verb"]
+__all__ = ["DATA", "FORMATS", "MANY", "MODEL", "SETS", "verb"]
 
-DATA = "COCO JSON, or a folder of COCO, LabelMe, YOLO, VOC, Cityscapes or semantic labels"
+DATA = "a labelling tool's export, or a public dataset: its folder, its zip or its annotation file"
+FORMATS = ["coco", "coco-rle", "yolo", "labelme", "geojson"]
 SETS = f"{DATA}; may be repeated"
 MANY: dict[str, Any] = {"action": "append", "default": []}
 MODEL = "a checkpoint or a run folder"

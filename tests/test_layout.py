@@ -5,7 +5,8 @@ import sys
 from helpers import ENVIRONMENT, PANET, ROOT
 
 ROWS = ["choices", "files", "text", "progress", "compat", "signals", "output_folder", "config"]
-ROWS += ["layers", "masks", "modeling", "fast", "data", "weights", "inference", "prediction"]
+ROWS += ["layers", "masks", "modeling", "fast", "data", "weights", "labelling"]
+ROWS += ["inference", "prediction"]
 ROWS += ["evaluation", "plan", "training", "exporting", "bench", "comparison", "cli"]
 
 

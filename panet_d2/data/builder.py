@@ -11,7 +11,7 @@ from typing import Any
 from detectron2.structures import BoxMode
 
 from ..masks.rle import damaged_rles
-from .dataset import Annotation, Dataset, Finding, Record
+from .dataset import MODEL_LABELLED, Annotation, Dataset, Finding, Record
 from .images import MAX_PIXELS, image_header
 from .inventory import TEST_IMAGES, Inventory
 from .names import plain_text
@@ -53,6 +53,14 @@ class DatasetBuilder:
         self._normalised: list[str] = []
         self._files: set[str] = set()
         self._left_out: dict[str, Finding] = {}
+        self._descriptions: set[str] = set()
+
+    def described_as(self, text: Any) -> None:
+        """Take a file's description of itself, in which our writers mark a model's labels."""
+        if isinstance(text, str) and "model-labelled" in text.lower():
+            if text not in self._descriptions:
+                self.report("note", MODEL_LABELLED, text)
+            self._descriptions.add(text)
 
     def malformed(self, where: str | Path, error: Exception, **left_out: Any) -> None:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error

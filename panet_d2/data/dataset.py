@@ -8,7 +8,17 @@ from typing import Any, Literal, NotRequired, TypedDict
 import numpy as np
 import pycocotools.mask as mask_util
 
-__all__ = ["Annotation", "Dataset", "Finding", "Record", "Severity", "annotation_area"]
+__all__ = [
+    "MODEL_LABELLED",
+    "Annotation",
+    "Dataset",
+    "Finding",
+    "Record",
+    "Severity",
+    "annotation_area",
+]
+
+MODEL_LABELLED = "A model made these labels"
 
 Severity = Literal["fault", "repair", "note"]
 
@@ -25,6 +35,7 @@ class Annotation(TypedDict):
     difficult: NotRequired[bool]  # VOC's flag, which only VOC's mAP heeds
     stated_bbox: NotRequired[list[float]]  # the file's own x1, y1, x2, y2, which scoring uses
     area: NotRequired[float]  # the file's own, which scoring uses
+    score: NotRequired[float]  # of a label that a model has just made
 
 
 class Record(TypedDict):
@@ -97,6 +108,11 @@ class Dataset:
         """The data's own id for each class."""
         first = {index: own for own, index in reversed(self.category_ids.items())}
         return [first[index] for index in range(len(self.classes))]
+
+    @property
+    def model_labelled(self) -> str:
+        """What the files say of the model that made their labels; empty if they name none."""
+        return next((f.examples[0] for f in self.findings if f.message == MODEL_LABELLED), "")
 
     def objects(self) -> list[Annotation]:
         """Every annotation but the crowd regions."""

@@ -51,6 +51,8 @@ def read_coco(
         raise ValueError(f'{path}: "annotations" and "categories" must be lists')
     inventory.use(path)
     builder = DatasetBuilder(path, inventory)
+    if isinstance(content.get("info"), dict):
+        builder.described_as(content["info"].get("description"))
     panoptic, lvis = is_panoptic(annotations), is_lvis(content["images"])
     class_of = _read_categories(builder, categories, [] if panoptic else annotations, path.name)
     # LVIS's validation images lie in COCO's train2017 too, so their folders say nothing.

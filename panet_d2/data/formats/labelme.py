@@ -50,6 +50,7 @@ def read_labelme(source: Path, files: list[Path], inventory: Inventory) -> Datas
             content = read_json(path)
             if not (isinstance(content, dict) and "shapes" in content):
                 continue
+            builder.described_as(content.get("description"))
             name, data = content.get("imagePath") or "", content.get("imageData")
             image = finder.beside(path, name)
             if not image and data:

@@ -68,6 +68,7 @@ def read_yolo(source: Path, files: list[Path], inventory: Inventory) -> Dataset:
     """``source`` is the dataset's YAML file, its folder, or the folder of one split."""
     builder, (path, settings) = DatasetBuilder(source, inventory), find_settings(source)
     inventory.use(*filter(None, [path]))
+    builder.described_as(settings.get("description"))
     class_of: dict[int, int] = {}
     per_point = 0
     try:

@@ -1,0 +1,1 @@
+"""Making masks for a dataset that has only boxes."""
