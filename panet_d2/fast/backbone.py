@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..modeling import PAFPN
 from .layers import FastConv2d, is_eager
+from .private import is_watched
 
 __all__ = ["REPLACEMENTS", "can_replace"]
 
@@ -26,7 +27,7 @@ class _FastBlock(nn.Module):
         """``reuse`` allows the result to overwrite ``x``."""
         *inner, last = (conv for name, conv in self.named_children() if name.startswith("conv"))
         residual = x if self.shortcut is None else self.shortcut(x)
-        reuse = reuse if self.shortcut is None else not self.shortcut._forward_hooks
+        reuse = reuse if self.shortcut is None else not is_watched(self.shortcut)
         for conv in inner:
             x = conv(x, relu=True)
         return last(x, relu=True, residual=residual, reuse=reuse)
@@ -43,7 +44,7 @@ class FastBottleneckBlock(_FastBlock, BottleneckBlock):
 class FastStage(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         # Nobody else holds the maps between the blocks, unless a hook has seen them.
-        private = not any(m._forward_hooks or m._forward_pre_hooks for m in self.modules())
+        private = x.is_cpu and is_eager() and not any(map(is_watched, self.modules()))
         for number, block in enumerate(self):
             x = block(x, reuse=private and number > 0)
         return x
@@ -54,8 +55,9 @@ class FastFPN(FPN):
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         top_reads = getattr(self.top_block, "in_feature", None)
-        watched = any(conv._forward_hooks for conv in self.lateral_convs)
-        if watched or not is_eager() or torch.is_grad_enabled() or self._fuse_type != "sum":
+        in_place = is_eager() and not torch.is_grad_enabled()
+        in_place = in_place and not any(map(is_watched, self.lateral_convs))
+        if not in_place or getattr(self, "_fuse_type", None) != "sum":
             return super().forward(x)
         inputs = dict(self.bottom_up(x))
         top_input = inputs.get(top_reads)

@@ -9,25 +9,20 @@ from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from torch import Tensor, nn
 
 from ..modeling.panet.box_head import NormedLinear
-from .group_norm import group_norm_
-from .winograd import best_tile, winograd_conv
+from .cpu.group_norm import group_norm_
+from .cpu.winograd import best_tile, winograd_conv
+from .private import OneDNN, onednn, write_count
 
 __all__ = ["REPLACEMENTS", "FastConv2d", "is_eager"]
-
-# oneDNN's fused operators are what torch.compile itself calls, but only x86 builds have them.
-_ONEDNN = (
-    torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-)
 
 
 def is_eager() -> bool:
     return not (torch.jit.is_tracing() or torch.compiler.is_compiling())
 
 
-def _on_onednn(x: Tensor) -> bool:
+def _onednn_for(x: Tensor) -> OneDNN | None:
     plain_float = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return _ONEDNN and x.is_cpu and plain_float and x.numel() > 0 and is_eager()
+    return onednn() if x.is_cpu and plain_float and is_eager() and x.numel() > 0 else None
 
 
 class _FastConv(nn.Conv2d):
@@ -41,7 +36,7 @@ class _FastConv(nn.Conv2d):
         if not is_eager() or torch.is_inference_mode_enabled():
             return make()
         self._cache = self._cache or {}
-        key = tuple((tensor.data_ptr(), tensor._version, tensor.dtype) for tensor in sources)
+        key = tuple((tensor.data_ptr(), write_count(tensor), tensor.dtype) for tensor in sources)
         if name not in self._cache or self._cache[name][0] != key:
             # Holding the sources keeps their addresses from being reused.
             self._cache[name] = key, (make(), [tensor.detach() for tensor in sources])
@@ -88,7 +83,7 @@ class _FastConv(nn.Conv2d):
 
         def finish(y: Tensor, bias: Tensor | None = None) -> Tensor:
             y = y if bias is None else y.add_(bias[:, None, None])
-            if type(norm) is nn.GroupNorm and norm.affine and _on_onednn(y):
+            if type(norm) is nn.GroupNorm and norm.affine and _onednn_for(y):
                 if activation is None and residual is None:
                     return group_norm_(y, norm, relu)
                 y = group_norm_(y, norm, relu=False)
@@ -110,21 +105,17 @@ class _FastConv(nn.Conv2d):
 
         x = x.contiguous(memory_format=torch.channels_last)
         geometry = (self.padding, self.stride, self.dilation, self.groups)
-        if _on_onednn(x) and not isinstance(self.padding, str):
+        if (library := _onednn_for(x)) and not isinstance(self.padding, str):
             ordinary = self.kernel_size == (3, 3) and geometry == ((1, 1), (1, 1), (1, 1), 1)
             if tile := ordinary and best_tile(x.shape, self.out_channels):
                 if residual is None and (norm is None or type(norm) is nn.GroupNorm):
                     return winograd_conv(x, weight, tile, lambda y: finish(y, bias))
                 return finish(winograd_conv(x, weight, tile), bias)
             if norm is None and activation is None and not torch.is_grad_enabled():
-                last = "relu" if relu else "none"
                 if residual is None:
-                    return torch.ops.mkldnn._convolution_pointwise(
-                        x, weight, bias, *geometry, last, [], ""
-                    )
+                    return library.conv(x, weight, bias, geometry, relu)
                 total = residual.to(memory_format=torch.channels_last, copy=not reuse)
-                add_into = torch.ops.mkldnn._convolution_pointwise_.binary
-                return add_into(total, x, weight, bias, *geometry, "add", None, last, [], None)
+                return library.add_conv_(total, x, weight, bias, geometry, relu)
         return finish(
             F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
         )
@@ -140,8 +131,8 @@ class FastTorchConv2d(_FastConv):
 
 class FastLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if _on_onednn(x) and not torch.is_grad_enabled():
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        if (library := _onednn_for(x)) and not torch.is_grad_enabled():
+            return library.linear(x, self.weight, self.bias)
         return super().forward(x)
 
 

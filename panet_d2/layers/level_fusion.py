@@ -1,7 +1,7 @@
 """Fusion of the grids pooled from every pyramid level (paper, section 3.2)."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..choices import one_of
 
-__all__ = ["FUSIONS", "LevelFusion", "check_fusion", "fuse"]
+__all__ = ["FUSIONS", "LevelFusion", "check_fusion", "fuse", "scaled"]
 
 FUSIONS: dict[str, Any] = {"max": torch.maximum, "sum": torch.add}
 
@@ -35,7 +35,7 @@ def check_fusion(fusion: str) -> str:
 
 def fuse(levels: Iterable[Tensor], fusion: str, *, plain: bool = False) -> Tensor:
     """A running max or sum, so that lazily made levels are never all held at once."""
-    if plain or torch.jit.is_tracing():
+    if plain or torch.jit.is_tracing() or torch.compiler.is_compiling():
         return functools.reduce(FUSIONS[fusion], levels)
     if torch.is_grad_enabled():
         return functools.reduce(_Maximum.apply if fusion == "max" else FUSIONS[fusion], levels)
@@ -47,6 +47,10 @@ def fuse(levels: Iterable[Tensor], fusion: str, *, plain: bool = False) -> Tenso
     return fused
 
 
+def scaled(x: Tensor, factor: float | Tensor) -> Tensor:
+    return x * factor if isinstance(factor, Tensor) or factor != 1 else x
+
+
 class LevelFusion(nn.ModuleList):
     """A head's first parameter layer, run on every level's grid and then fused.
 
@@ -56,6 +60,7 @@ class LevelFusion(nn.ModuleList):
     """
 
     plain = False  # Use nothing but stock operators.
+    gain: Callable[[], float | Tensor] | None = None  # Gives a factor on the fused output.
 
     def __init__(self, layers: Iterable[nn.Module], fusion: str = "max") -> None:
         super().__init__(layers)
@@ -64,7 +69,8 @@ class LevelFusion(nn.ModuleList):
     def forward(self, x: Any) -> Tensor:
         """``x.unbind()`` gives L grids of (R, C, H, W); returns what the layer would for one."""
         outputs = (self.run_level(level, grid) for level, grid in enumerate(x.unbind()))
-        return fuse(outputs, self.fusion, plain=self.plain)
+        fused = fuse(outputs, self.fusion, plain=self.plain)
+        return fused if self.gain is None else scaled(fused, self.gain())
 
     def run_level(self, level: int, grid: Tensor) -> Tensor:
         layer = self[level if len(self) > 1 else 0]
@@ -75,6 +81,9 @@ class LevelFusion(nn.ModuleList):
     def extra_repr(self) -> str:
         return f"fusion={self.fusion}"
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        return _ScriptableFusion(self)
+
     def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
         for name, tensor in self[0].state_dict().items():
             stock = state_dict.get(prefix + name)
@@ -83,3 +92,24 @@ class LevelFusion(nn.ModuleList):
                 del state_dict[prefix + name]
                 state_dict.update({f"{prefix}{i}.{name}": stock for i in range(len(self))})
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class _ScriptableFusion(nn.Module):
+    """:class:`LevelFusion` in the subset of Python that TorchScript compiles."""
+
+    def __init__(self, source: LevelFusion) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(source)
+        self.shared, self.by_max = len(source) == 1, source.fusion == "max"
+        self.flat = isinstance(source[0], nn.Linear)
+        self.relu = getattr(source[0], "activation", None) is None
+        self.gain = 1.0 if source.gain is None else float(source.gain())
+
+    def forward(self, x: Tensor) -> Tensor:
+        grids = (x.flatten(2) if self.flat else x).unbind()
+        outputs: list[Tensor] = []
+        for level, layer in enumerate(self.layers):
+            for grid in grids if self.shared else grids[level : level + 1]:
+                outputs.append(layer(grid))
+        levels = torch.stack(outputs).relu() if self.relu else torch.stack(outputs)
+        return ((levels.amax(0) if self.by_max else levels.sum(0)) * self.gain).contiguous()

@@ -14,13 +14,16 @@ from detectron2.modeling.poolers import (
 from detectron2.structures import Boxes
 from torch import Tensor, nn
 
-from .level_fusion import check_fusion, fuse
+from .level_fusion import check_fusion, fuse, scaled
 from .ramp import DEFAULT_STEPS, Ramp
 from .roi_align import FastROIAlign
 
-__all__ = ["MultiLevelROIPooler", "PooledLevels"]
+__all__ = ["MultiLevelROIPooler", "PooledLevels", "level_rule"]
 
-_ASSIGNMENT = ("min_level", "max_level", "canonical_box_size", "canonical_level")
+
+def level_rule(pooler: ROIPooler) -> tuple[int, int, int, int]:
+    """The arguments of ``assign_boxes_to_levels``, by which a stock pooler picks a box's level."""
+    return pooler.min_level, pooler.max_level, pooler.canonical_box_size, pooler.canonical_level
 
 
 @dataclass
@@ -78,7 +81,7 @@ class MultiLevelROIPooler(nn.Module):
         self.stack_in_training = stack_in_training
         self.inclusive_boxes = inclusive_boxes
         self.ramp = Ramp(ramp_steps)
-        self.assignment = [getattr(pooler, name) for name in _ASSIGNMENT]
+        self.level_rule = level_rule(pooler)
         count = len(pooler.level_poolers)
         self.gates = nn.Parameter(torch.full((count, count), gate)) if gate else None
         self.level_poolers = nn.ModuleList(
@@ -91,27 +94,80 @@ class MultiLevelROIPooler(nn.Module):
     def forward(self, x: list[Tensor], box_lists: list[Boxes]) -> Tensor | PooledLevels:
         """``x`` has L maps of (N, C, Hi, Wi); ``box_lists`` has R boxes in all, on N images."""
         rois = convert_boxes_to_pooler_format(box_lists)
-        if self.inclusive_boxes:
-            rois = torch.cat([rois[:, :3], rois[:, 3:] - 1], dim=1)
-        levels: Tensor | PooledLevels = PooledLevels(self.level_poolers, x, rois)
-        share = self.ramp()
-        mixed = share < 1 or self.gates is not None
-        if mixed or (self.training and self.stack_in_training):
-            levels = torch.stack([grid.permute(0, 2, 3, 1) for grid in levels.unbind()])
-            if mixed:
-                # At a share of 0, every level shows the grid that the stock pooler would choose.
-                assigned = assign_boxes_to_levels(box_lists, *self.assignment)
-                stock = levels[assigned, torch.arange(rois.shape[0], device=rois.device)]
-                if self.gates is not None:
-                    share = share * F.embedding(assigned, self.gates).t()[:, :, None, None, None]
-                levels = torch.lerp(stock, levels, share)
-            levels = levels.permute(0, 1, 4, 2, 3)
-        if self.fusion:
-            fused = fuse(levels.unbind(), self.fusion)
-            return self.rescale_sum(self, (), fused) if self.fusion == "sum" else fused
-        return levels
+        return self.combine(PooledLevels(self.level_poolers, x, self.regions(rois)), rois)
 
-    def rescale_sum(self, _: nn.Module, __: tuple, total: Tensor) -> Tensor:
-        """A forward hook: a sum of levels that are still alike would be L times too large."""
-        share = self.ramp.share
-        return total if share == 1 else total / (share + (1 - share) * len(self.level_poolers))
+    def regions(self, rois: Tensor) -> Tensor:
+        """What is pooled for (R, 5) ``rois``, each an image's index and a box."""
+        return _one_pixel_short(rois) if self.inclusive_boxes else rois
+
+    def combine(self, levels: Tensor | PooledLevels, rois: Tensor) -> Tensor | PooledLevels:
+        """From every level's grids, (L, R, C, H, W), to what the head reads."""
+        share = self.ramp.advance()
+        mixed = isinstance(share, Tensor) or share < 1 or self.gates is not None
+        if isinstance(levels, PooledLevels) and (
+            mixed or (self.training and self.stack_in_training)
+        ):
+            grids = [grid.permute(0, 2, 3, 1) for grid in levels.unbind()]
+            levels = torch.stack(grids).permute(0, 1, 4, 2, 3)
+        if mixed and isinstance(levels, Tensor):
+            assigned = assign_boxes_to_levels([Boxes(rois[:, 1:])], *self.level_rule)
+            share = share if isinstance(share, Tensor) else rois.new_full((), share)
+            levels = _towards_own_level(levels, assigned, self.gates, share)
+        if not self.fusion:
+            return levels
+        fused = fuse(levels.unbind(), self.fusion)
+        return scaled(fused, self.sum_gain()) if self.fusion == "sum" else fused
+
+    def sum_gain(self) -> float | Tensor:
+        """A sum of levels that are still alike would be L times too large. This undoes that."""
+        share = self.ramp.advance()
+        return 1 / (share + (1 - share) * len(self.level_poolers))
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        return _ScriptablePooler(self)
+
+
+def _one_pixel_short(rois: Tensor) -> Tensor:
+    return torch.cat([rois[:, :3], rois[:, 3:] - 1], dim=1)
+
+
+def _towards_own_level(
+    levels: Tensor, assigned: Tensor, gates: Tensor | None, share: Tensor
+) -> Tensor:
+    """At a share of 0, every level shows the grid that the stock pooler would choose."""
+    levels = levels.permute(0, 1, 3, 4, 2)
+    own = levels[assigned, torch.arange(assigned.shape[0], device=assigned.device)]
+    if gates is not None:
+        share = share * F.embedding(assigned, gates).t()[:, :, None, None, None]
+    return torch.lerp(own, levels, share.to(levels.dtype)).permute(0, 1, 4, 2, 3)
+
+
+class _ScriptablePooler(nn.Module):
+    """:class:`MultiLevelROIPooler` on stock layers, in the Python that TorchScript compiles."""
+
+    def __init__(self, source: MultiLevelROIPooler) -> None:
+        super().__init__()
+        self.level_poolers = nn.ModuleList(
+            ROIAlign(p.output_size, p.spatial_scale, p.sampling_ratio, p.aligned)
+            if isinstance(p, ROIAlign)
+            else p
+            for p in source.level_poolers
+        )
+        self.inclusive_boxes, self.level_rule = source.inclusive_boxes, source.level_rule
+        self.gates, self.share = source.gates, source.ramp.share
+        self.fusion, self.sum_gain = source.fusion or "", float(source.sum_gain())
+
+    def forward(self, x: list[Tensor], box_lists: list[Boxes]) -> Tensor:
+        rois = convert_boxes_to_pooler_format(box_lists)
+        rois = _one_pixel_short(rois) if self.inclusive_boxes else rois
+        grids = []
+        for level, pool in enumerate(self.level_poolers):
+            grids.append(pool(x[level], rois))
+        levels = torch.stack(grids)
+        if self.share < 1 or self.gates is not None:
+            assigned = assign_boxes_to_levels(box_lists, *self.level_rule)
+            share = torch.full((), self.share, device=rois.device)
+            levels = _towards_own_level(levels, assigned, self.gates, share).contiguous()
+        if self.fusion == "":
+            return levels
+        return levels.amax(0) if self.fusion == "max" else levels.sum(0) * self.sum_gain

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from detectron2.utils.events import get_event_storage
-from torch import nn
+from torch import Tensor, nn
 
 __all__ = ["DEFAULT_STEPS", "Ramp", "ramp_steps", "ramps_in"]
 
@@ -29,6 +29,7 @@ class Ramp(nn.Module):
         self.steps = steps
         self._begun: int | None = None  # training steps begun; None when there is no ramp
         self._iteration: int | None = None
+        self._held: Tensor | None = None
 
     def begin(self) -> None:
         self._begun, self._iteration = 0 if self.steps else None, None
@@ -37,13 +38,34 @@ class Ramp(nn.Module):
     def share(self) -> float:
         return 1.0 if self._begun is None else max(self._begun - 1, 0) / self.steps
 
-    def forward(self) -> float:
+    def advance(self) -> float | Tensor:
+        """Count this training step, once however often it is called, and return the share."""
+        if self._held is not None and torch.compiler.is_compiling():
+            return self._held
         if self._begun is not None and self.training and torch.is_grad_enabled():
             iteration = get_event_storage().iter
             if iteration != self._iteration:
                 self._iteration = iteration
                 self._begun = self._begun + 1 if self._begun < self.steps else None
         return self.share
+
+    def hold(self, device: torch.device) -> None:
+        """Call it before compiled code, which then reads the share from a tensor.
+
+        A Python number would be compiled in, and so compiled again at every step.
+        """
+        if self._begun is not None or self._held is not None:
+            self._held = torch.full((), float(self.advance()), device=device)
+
+    def forward(self, without: Tensor, with_part: Tensor) -> Tensor:
+        """Blend the outputs without the part and with it."""
+        share = self.advance()
+        if not isinstance(share, Tensor) and share == 1:
+            return with_part
+        return torch.lerp(without.to(with_part.dtype), with_part, share)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        return _StoppedRamp(self.share)
 
     def begin_on_stock_weights(self, parent: nn.Module, stock_key: str, own_key: str) -> None:
         """Begin whenever ``parent`` loads weights that have ``stock_key`` and lack ``own_key``."""
@@ -59,6 +81,15 @@ class Ramp(nn.Module):
         if prefix + "progress" in state_dict:
             self._begun, self.steps = state_dict[prefix + "progress"].tolist()
             self._iteration = None
+
+
+class _StoppedRamp(nn.Module):
+    def __init__(self, share: float) -> None:
+        super().__init__()
+        self.share = share
+
+    def forward(self, without: Tensor, with_part: Tensor) -> Tensor:
+        return with_part if self.share == 1 else torch.lerp(without, with_part, self.share)
 
 
 def _on_load(

@@ -14,6 +14,7 @@ from torch import nn
 
 from ..config import add_panet_config
 from ..layers.ramp import DEFAULT_STEPS, ramps_in
+from ..layers.stand_ins import stock_type
 from .backbone.pafpn import PAFPN
 from .families import family_of
 from .panet.mask_head import PANetMaskHead
@@ -162,16 +163,13 @@ def upgrade_model(
 
     def obstacle(part: str) -> str | None:
         if part == "neck":
-            return (
-                None
-                if type(model.backbone) is FPN
-                else f"the neck is {type(model.backbone).__name__}"
-            )
+            neck = stock_type(model.backbone)
+            return None if neck is FPN else f"the neck is {neck.__name__}"
         if part == "pooling":
             levels = len(getattr(getattr(heads, "box_pooler", None), "level_poolers", ()))
             return None if levels > 1 else "it has no ROI heads that pool from a pyramid"
-        if mask_head is None or type(mask_head) is not MaskRCNNConvUpsampleHead:
-            return f"the mask head is {type(mask_head).__name__}"
+        if mask_head is None or stock_type(mask_head) is not MaskRCNNConvUpsampleHead:
+            return f"the mask head is {stock_type(mask_head).__name__}"
         return _too_few_convs(len(mask_head.conv_norm_relus))
 
     chosen, earlier = _choose(parts, obstacle), ramps_in(model)
@@ -187,7 +185,10 @@ def upgrade_model(
     for ramp in ramps_in(model):
         if ramp not in earlier:
             ramp.begin()
-    return model.to(next(model.backbone.parameters()).device).train(model.training)
+    model.to(next(model.backbone.parameters()).device).train(model.training)
+    if accelerate_again := getattr(model, "accelerate_again", None):  # For the new parts.
+        accelerate_again(model)
+    return model
 
 
 def _with_branch(stock: Any, size: tuple[int, int], ramp_steps: int) -> PANetMaskHead:

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from helpers import DEVICE, batch, take_step, tiny_config
 
 from panet_d2 import Predictor, accelerate, read_dataset
 from panet_d2.evaluation.loop import evaluate
-from panet_d2.fast import heads, layers, use_plain_path
+from panet_d2.fast import heads, layers, private, use_plain_path
 
 FROZEN = {"MODEL.RESNETS.NORM": "FrozenBN"}
 R18 = {
@@ -96,3 +97,18 @@ def test_a_trained_model_scores_the_same_on_both_paths(trained, shapes):
     assert fast == pytest.approx(plain, abs=0.05) and plain > 30
     scores = [predictor(shapes / "0001.jpg")["instances"].scores for predictor in predictors]
     torch.testing.assert_close(*scores, atol=1e-3, rtol=0)
+
+
+def test_results_stay_when_torchs_private_names_are_gone(monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    monkeypatch.setattr(layers, "onednn", private.onednn.__wrapped__)
+    monkeypatch.setattr(torch, "_dynamo", object(), raising=False)
+    assert layers.onednn() is None and private.is_watched(object())
+    tensor = SimpleNamespace(is_inference=lambda: False)
+    assert private.write_count(tensor) != private.write_count(tensor)
+    assert private.mark_dynamic(tensor, 0) is tensor
+    monkeypatch.undo()
+    monkeypatch.setattr(layers, "onednn", lambda: None)
+    with torch.no_grad():
+        scores = [model.eval()(batch())[0]["instances"].scores for model in both_paths(FROZEN)]
+    torch.testing.assert_close(*scores, atol=1e-4, rtol=0)

@@ -175,3 +175,13 @@ def test_stock_weights_keep_their_function_and_end_as_plain_panet(settings, tmp_
             reloaded.load_state_dict(model.state_dict())
             assert {ramp.share for m in (model, reloaded) for ramp in ramps_in(m)} == {share}
     assert set(model.state_dict()) == plain_keys
+
+
+def test_upgrading_and_accelerating_commute():
+    stock = build_model(without_panet(tiny_config()))
+    first = upgrade_model(accelerate(copy.deepcopy(stock)))
+    second = accelerate(upgrade_model(copy.deepcopy(stock)))
+    assert len(ramps_in(first)) == 4
+    assert [type(m) for m in first.modules()] == [type(m) for m in second.modules()]
+    torch.testing.assert_close(outputs(first), outputs(second), atol=1e-3, rtol=1e-4)
+    trains_and_infers(first)

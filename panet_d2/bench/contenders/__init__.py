@@ -8,10 +8,9 @@ from detectron2.config import CfgNode
 from ...config import apply_overrides, load_config
 from ...data.dataset import Record
 from ...inference.onnx_model import is_onnx
-from ...modeling.families import family_of
 from ...modeling.variants import variants
 from ..workload import Case
-from .detectron2 import BY_FAMILY
+from .detectron2 import Detectron2
 from .peers import Exported, Torchvision
 
 __all__ = ["CONTENDERS", "make_contender"]
@@ -59,4 +58,4 @@ def make_contender(
             "INPUT.MASK_FORMAT": "polygon",
         }
         apply_overrides(cfg, plain)
-    return BY_FAMILY[family_of(cfg).name](cfg, weights if name in ("ours", "plain") else "", case)
+    return Detectron2(cfg, weights if name in ("ours", "plain") else "", case)

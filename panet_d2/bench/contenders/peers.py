@@ -15,8 +15,8 @@ from ...data.images import read_image
 from ...inference.detections import model_input, run_model, to_detections
 from ...inference.onnx_model import OnnxModel
 from ...masks.rle import to_rle
+from ..contender import IDLE_RATE, Contender, disc_like, keep_in_range
 from ..workload import Case
-from .base import IDLE_RATE, Contender, disc_like, keep_in_range
 
 __all__ = ["Exported", "Torchvision"]
 

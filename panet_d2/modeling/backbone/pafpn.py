@@ -1,5 +1,6 @@
 """FPN with PANet's bottom-up path (paper, section 3.1)."""
 
+import copy
 from typing import Any
 
 import fvcore.nn.weight_init as weight_init
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from ...layers.ramp import DEFAULT_STEPS, Ramp, ramp_steps
 from ...layers.seeding import separate_random_stream
+from ...layers.stand_ins import stock_type
 
 __all__ = ["PAFPN", "BottomUpPath", "build_fpn", "build_pafpn_backbone"]
 
@@ -48,12 +50,14 @@ class BottomUpPath(nn.Module):
         self.ramp = Ramp(ramp_steps)
 
     def forward(self, pyramid: list[Tensor]) -> list[Tensor]:
-        path, share = [pyramid[0]], self.ramp()
-        for level, down, smooth in zip(pyramid[1:], self.down, self.smooth, strict=True):
+        path = [pyramid[0]]
+        # TorchScript's ``zip`` takes no ``strict``.
+        for step, (down, smooth) in enumerate(zip(self.down, self.smooth)):  # noqa: B905
+            level = pyramid[step + 1]
             merged = smooth(level + down(path[-1]))
             if self.gates is not None:
-                merged = level + merged * self.gates[len(path) - 1, :, None, None]
-            path.append(merged if share == 1 else torch.lerp(level, merged.to(level.dtype), share))
+                merged = level + merged * self.gates[step, :, None, None].to(merged.dtype)
+            path.append(self.ramp(level, merged))
         return path
 
 
@@ -83,12 +87,11 @@ class PAFPN(FPN):
         ramp_steps: int = DEFAULT_STEPS,
     ) -> "PAFPN":
         """A PAFPN that takes over a built FPN's layers."""
-        if type(fpn) is not FPN:
+        if stock_type(fpn) is not FPN:
             raise ValueError(
                 f"The bottom-up path needs detectron2's FPN, and the neck is {type(fpn).__name__}"
             )
-        neck = cls.__new__(cls)
-        neck.__setstate__({**vars(fpn), "_modules": dict(fpn._modules)})
+        neck = _same_layers(fpn, cls)
         neck._add_path(norm, relu, gate, ramp_steps)
         return neck
 
@@ -113,6 +116,45 @@ class PAFPN(FPN):
         if self.top_block is not None and self.top_block.in_feature in names:
             top = self.top_block(features[self.top_block.in_feature])
             features.update(zip(self._out_features[len(names) :], top, strict=True))
+        return features
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        return _ScriptablePAFPN(self)
+
+
+def _same_layers(neck: FPN, kind: type[FPN]) -> Any:
+    """A neck of another class that shares these layers, but can gain or lose some by itself."""
+    other = kind.__new__(kind)
+    other.__setstate__(
+        {k: copy.copy(v) if isinstance(v, dict) else v for k, v in vars(neck).items()}
+    )
+    return other
+
+
+class _ScriptablePAFPN(nn.Module):
+    """A stock FPN and then the path, since TorchScript cannot compile ``super().forward``."""
+
+    padding_constraints: dict[str, int]
+
+    def __init__(self, source: PAFPN) -> None:
+        super().__init__()
+        self.fpn = _same_layers(source, FPN)
+        del self.fpn.pan_path
+        self.pan_path = copy.deepcopy(source.pan_path)
+        names, levels = list(source.output_shape()), len(source.in_features)
+        self.names, self.top_names = names[:levels], names[levels:]
+        self.top_reads = getattr(source.top_block, "in_feature", "")
+        self.top_block = source.top_block if self.top_reads in self.names else None
+        self.size_divisibility = source.size_divisibility
+        self.padding_constraints = getattr(source, "padding_constraints", {})
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        features = self.fpn(x)
+        for index, level in enumerate(self.pan_path([features[name] for name in self.names])):
+            features[self.names[index]] = level
+        if self.top_block is not None:
+            for index, level in enumerate(self.top_block(features[self.top_reads])):
+                features[self.top_names[index]] = level
         return features
 
 

@@ -23,6 +23,12 @@ class NormedLinear(nn.Linear):
         # detectron2's norms are made for maps.
         return self.norm(super().forward(x)[:, :, None, None]).flatten(1)
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        linear = nn.Linear(self.in_features, self.out_features, device="meta")
+        linear.weight, linear.bias = self.weight, self.bias
+        as_map = nn.Unflatten(1, (self.out_features, 1, 1))
+        return nn.Sequential(linear, as_map, self.norm, nn.Flatten())
+
 
 @ROI_BOX_HEAD_REGISTRY.register()
 class PANetBoxHead(FastRCNNConvFCHead):

@@ -8,7 +8,7 @@ import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import Conv2d, ShapeSpec, get_norm
 from detectron2.modeling import ROI_MASK_HEAD_REGISTRY
-from detectron2.modeling.roi_heads.mask_head import MaskRCNNConvUpsampleHead
+from detectron2.modeling.roi_heads.mask_head import BaseMaskRCNNHead, MaskRCNNConvUpsampleHead
 from torch import Tensor, nn
 
 from ...choices import one_of
@@ -142,5 +142,28 @@ class PANetMaskHead(MaskRCNNConvUpsampleHead):
         return x, branch
 
     def merge_branch(self, logits: Tensor, branch: Tensor) -> Tensor:
-        merged, share = _MERGES[self.merge](logits, branch), self.ramp()
-        return merged if share == 1 else torch.lerp(logits.to(merged.dtype), merged, share)
+        return self.ramp(logits, _MERGES[self.merge](logits, branch))
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        return _ScriptableMaskHead(self).train(self.training)
+
+
+class _ScriptableMaskHead(BaseMaskRCNNHead):
+    """:class:`PANetMaskHead` in the subset of Python that TorchScript compiles."""
+
+    __constants__ = ("training",)
+
+    def __init__(self, source: PANetMaskHead) -> None:
+        super().__init__(loss_weight=source.loss_weight, vis_period=source.vis_period)
+        convs = [getattr(source, f"mask_fcn{n + 1}") for n in range(len(source.conv_norm_relus))]
+        last = [source.deconv, source.deconv_relu, source.predictor]
+        self.before_branch = nn.Sequential(*convs[: source.after_conv])
+        self.after_branch = nn.Sequential(*convs[source.after_conv :], *last)
+        self.fc_branch, self.merge, self.ramp = source.fc_branch, source.merge, source.ramp
+
+    def layers(self, x: Tensor) -> Tensor:
+        x = self.before_branch(x)
+        logits, branch = self.after_branch(x), self.fc_branch(x)
+        if self.merge == "max":
+            return self.ramp(logits, torch.maximum(logits, branch))
+        return self.ramp(logits, logits + branch if self.merge == "sum" else logits * branch)

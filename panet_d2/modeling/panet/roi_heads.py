@@ -94,7 +94,7 @@ def add_adaptive_pooling(
             keys = f"{names[module]}.weight", f"{names[module]}.0.weight"
             all_levels.ramp.begin_on_stock_weights(roi_heads, *keys)
             if fusion == "sum":
-                module.register_forward_hook(all_levels.rescale_sum)
+                module.gain = all_levels.sum_gain
         # Pooled grids are channels-last, and other heads, the keypoint one too, call ``view``.
         fuses = isinstance(module, LevelFusion) or getattr(module, "fusion", None)
         head = getattr(roi_heads, names[all_levels].replace("_pooler", "_head"))
@@ -133,6 +133,9 @@ def _fuse_first_layer(
 
 class _AdaptivePooling(StandardROIHeads):
     """Takes the stock arguments, and ``pooling``: those of :func:`add_adaptive_pooling`."""
+
+    # TorchScript then skips the branches that are off. detectron2 tells it so for its class alone.
+    __constants__ = ("mask_on", "keypoint_on", "training")
 
     @configurable
     def __init__(self, *, pooling: dict[str, Any] | None = None, **kwargs: Any) -> None:

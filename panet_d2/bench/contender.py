@@ -6,8 +6,8 @@ from detectron2.layers import FrozenBatchNorm2d
 from detectron2.utils.events import EventStorage
 from torch import Tensor, nn
 
-from ...data.dataset import Record
-from ..workload import Case, Stopwatch, fixed_boxes
+from ..data.dataset import Record
+from .workload import Case, Stopwatch, fixed_boxes
 
 __all__ = ["IDLE_RATE", "Contender", "disc_like", "keep_in_range"]
 

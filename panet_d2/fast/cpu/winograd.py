@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..private import onednn
+
 __all__ = ["best_tile", "winograd_conv"]
 
 _TILES = (4, 6, 7)
@@ -118,10 +120,11 @@ def _convolve(
     down, across = math.ceil(height / tile), math.ceil(width / tile)
     step = _rows_per_chunk(x.shape, filters, tile)
     # The products are a grouped 1×1 convolution, as oneDNN is twice as fast as MKL on AMD CPUs.
-    geometry = ([0, 0], [1, 1], [1, 1], points**2)
-    kernels = torch.ops.mkldnn._reorder_convolution_weight(
+    geometry, library = ([0, 0], [1, 1], [1, 1], points**2), onednn()
+    assert library, "the caller checks for oneDNN"
+    kernels = library.packed(
         (kernel_to_points @ weight.permute(2, 3, 0, 1).reshape(9, -1)).view(-1, channels, 1, 1),
-        *geometry,
+        geometry,
         [1, points**2 * channels, step * across, 1],
     )
     # The last transform also puts the pixels in order: one bag for each pixel of a chunk.
@@ -137,19 +140,9 @@ def _convolve(
     pixels, done = output.permute(0, 2, 3, 1).view(-1, filters), 0
     whole_images = step % down == 0
     for chunk, real in zip(_tile_chunks(x, to_points, tile, step), real_rows, strict=True):
-        products = (
-            torch.ops.mkldnn._convolution_pointwise(
-                chunk.view(1, len(chunk), 1, -1).permute(0, 3, 1, 2),
-                kernels,
-                None,
-                *geometry,
-                "none",
-                [],
-                "",
-            )
-            .permute(0, 2, 3, 1)
-            .reshape(len(chunk), points, -1)
-        )
+        as_map = chunk.view(1, len(chunk), 1, -1).permute(0, 3, 1, 2)
+        products = library.conv(as_map, kernels, None, geometry).permute(0, 2, 3, 1)
+        products = products.reshape(len(chunk), points, -1)
         chosen = bags[: len(real)][real] if height % tile else bags[: len(real)]
         spare = chunk.resize_(len(chunk), tile, points * filters)
         rows = torch.bmm(to_pixels.expand(len(chunk), -1, -1), products, out=spare).view(

@@ -7,10 +7,11 @@ from detectron2.structures import Boxes, Instances
 from helpers import DEVICE, tiny_config
 
 from panet_d2 import accelerate
-from panet_d2.fast import layers, winograd
-from panet_d2.fast.group_norm import group_norm_
+from panet_d2.fast.cpu import winograd
+from panet_d2.fast.cpu.group_norm import group_norm_
+from panet_d2.fast.private import onednn
 
-needs_onednn = pytest.mark.skipif(not layers._ONEDNN, reason="an x86 fast path")
+needs_onednn = pytest.mark.skipif(not onednn(), reason="an x86 fast path")
 
 
 def assert_same_function(ours, plain, inputs, tolerance):

@@ -1,0 +1,1 @@
+"""Operators that are faster than torch's and detectron2's on a CPU."""
