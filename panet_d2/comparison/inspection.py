@@ -13,9 +13,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from ..bench.timing import time_in_turns
 from ..bench.workload import Stopwatch
 from ..data.dataset import Record
+from ..data.inputs import Frame, Input
 from ..data.mapper import read_record_image
 from ..inference.build import load_model
-from ..inference.detections import detect, model_input
+from ..inference.pipeline import Pipeline
 from ..layers.level_fusion import LevelFusion
 
 __all__ = ["level_shares", "measure_costs"]
@@ -25,8 +26,11 @@ _TIMED_IMAGES, _COUNTED_IMAGES = 12, 3
 
 
 def _run(model: nn.Module, cfg: CfgNode, records: Sequence[Record]) -> None:
+    pipeline = Pipeline(model, cfg)
     for record in records:
-        detect(model, cfg, [model_input(cfg, read_record_image(record))])
+        (result,) = pipeline.run([Frame(Input(), read_record_image(record))], ahead=False)
+        if result.frame.error:
+            raise result.frame.error
 
 
 def _predicting(source: Source, fast: bool) -> Callable[[list[Record]], dict[str, float]]:

@@ -5,7 +5,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,14 @@ import numpy as np
 from .formats import coco_files
 from .formats.coco import listed_image_ids
 from .images import count_pages, is_image, list_files, read_pages
+from .prefetch import map_ahead
 
 __all__ = [
     "Frame",
     "Input",
     "count_frames",
     "count_video_frames",
+    "files_in",
     "gather_inputs",
     "opencv_path",
     "read_frames",
@@ -32,10 +34,12 @@ _VIDEOS = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".w
 
 @dataclass
 class Input:
-    path: Path
-    name: str  # the path below the folder that all inputs share
-    stem: str  # the name without its extension, unless that could equal another's
-    image_id: int | str | None  # from a COCO file that lists it
+    """A file. An image that was never one has an empty path."""
+
+    path: Path = Path()
+    name: str = ""  # the path below the folder that all inputs share
+    stem: str = ""  # the name without its extension, unless that could equal another's
+    image_id: int | str | None = None  # from a COCO file that lists it
     first_spare_id: int = 1  # for the images and frames that have none
 
     @property
@@ -43,14 +47,22 @@ class Input:
         return self.path.suffix.lower() in _VIDEOS
 
 
-@dataclass
+@dataclass(eq=False)
 class Frame:
+    """An image, a page of a stack or a frame of a video."""
+
     source: Input
-    image_id: int | str
-    pixels: np.ndarray  # as data/images.py reads them
+    # As data/images.py reads them. A file that cannot be read has none, and an error instead.
+    pixels: np.ndarray = field(default_factory=lambda: np.zeros((0, 0, 3), np.uint8))
     number: int | None = None  # in a video or a stack, from 0
     rate: float = 0.0
     pages: int = 1  # of its stack
+    image_id: int | str = 0
+    error: Exception | None = None  # why it could not be read or predicted
+
+    @property
+    def file_name(self) -> str | None:
+        return str(self.source.path) if self.source.path.name else None
 
     @property
     def stem(self) -> str:
@@ -59,6 +71,13 @@ class Frame:
 
     def __str__(self) -> str:
         return f"{self.source.path}" + ("" if self.number is None else f", frame {self.number}")
+
+
+def files_in(source: Path) -> list[Path]:
+    """A folder's images and videos, at any depth. A file stands for itself."""
+    if not source.is_dir():
+        return [source]
+    return [path for path in list_files(source) if is_image(path) or Input(path).is_video]
 
 
 def gather_inputs(sources: Sequence[Path], outputs: Collection[Path] = ()) -> list[Input]:
@@ -70,9 +89,7 @@ def gather_inputs(sources: Sequence[Path], outputs: Collection[Path] = ()) -> li
         if not source.exists():
             raise ValueError(f"No such file or folder: {source}")
         folders.append(source if source.is_dir() else source.parent)
-        found = [source]
-        if source.is_dir():
-            found = [p for p in list_files(source) if is_image(p) or p.suffix.lower() in _VIDEOS]
+        found = files_in(source)
         paths |= {path: None for path in found if not written or path.resolve() not in written}
     if not paths:
         raise ValueError(f"No images or videos in {', '.join(map(str, sources))}")
@@ -126,32 +143,46 @@ def count_frames(inputs: Sequence[Input]) -> int:
 
 
 def read_frames(
-    inputs: Sequence[Input], *, pages_are_channels: bool = False
-) -> Iterator[Frame | ValueError]:
-    """Each image, page of a stack and frame of a video. An unreadable file gives its error."""
-    numbers = itertools.count(max((item.first_spare_id for item in inputs), default=1))
-    for item in inputs:
-        try:
-            if item.is_video:
-                yield from _video_frames(item, numbers)
-                continue
-            pages = count_pages(item.path, pages_are_channels=pages_are_channels)
-            read = read_pages(item.path, pages_are_channels=pages_are_channels)
-            for number, pixels in enumerate(read):
-                own = None if pages > 1 else item.image_id
-                image_id = next(numbers) if own is None else own
-                yield Frame(item, image_id, pixels, number if pages > 1 else None, pages=pages)
-        except ValueError as error:
-            yield error
-        except Exception as error:  # A decoder may run out of memory, or fail in its own way.
-            yield ValueError(f"Cannot read {item.path}: {error!r}")
+    inputs: Sequence[Input], *, pages_are_channels: bool = False, threads: int = 0
+) -> Iterator[Frame]:
+    """Every frame, with an id of its own. The threads decode the next files meanwhile."""
+
+    def start(item: Input) -> tuple[Frame, Iterator[Frame]]:
+        frames = _frames(item, pages_are_channels)
+        return next(frames), frames
+
+    spare_ids = itertools.count(max((item.first_spare_id for item in inputs), default=1))
+    for first, rest in map_ahead(start, inputs, threads, lambda pair: pair[0].pixels.nbytes):
+        for frame in itertools.chain([first], rest):
+            if not frame.error:
+                listed = frame.source.image_id if frame.number is None else None
+                frame.image_id = next(spare_ids) if listed is None else listed
+            yield frame
 
 
-def _video_frames(item: Input, numbers: Iterator[int]) -> Iterator[Frame]:
+def _frames(item: Input, pages_are_channels: bool) -> Iterator[Frame]:
+    try:
+        if item.is_video:
+            yield from _video_frames(item)
+            return
+        pages = count_pages(item.path, pages_are_channels=pages_are_channels)
+        read = read_pages(item.path, pages_are_channels=pages_are_channels)
+        if pages > 1:
+            yield from (Frame(item, pixels, page, pages=pages) for page, pixels in enumerate(read))
+        else:
+            (pixels,) = read  # To the end, so that the decoder frees its own copy.
+            yield Frame(item, pixels)
+    except ValueError as error:
+        yield Frame(item, error=error)
+    except Exception as error:  # A decoder may run out of memory, or fail in its own way.
+        yield Frame(item, error=ValueError(f"Cannot read {item.path}: {error!r}"))
+
+
+def _video_frames(item: Input) -> Iterator[Frame]:
     video, count = cv2.VideoCapture(opencv_path(item.path)), 0
     try:
         while (picture := video.read()[1]) is not None:
-            yield Frame(item, next(numbers), picture, count, video.get(cv2.CAP_PROP_FPS))
+            yield Frame(item, picture, count, video.get(cv2.CAP_PROP_FPS))
             count += 1
         # Some containers only estimate their length.
         if count == 0 or count < 0.9 * count_video_frames(item.path) - 1:

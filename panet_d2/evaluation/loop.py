@@ -1,30 +1,40 @@
 """Running a model over a dataset, on one process or several."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from detectron2.config import CfgNode
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 from torch import nn
 
-from ..data.dataset import Dataset
+from ..data.dataset import Dataset, Record
+from ..data.images import read_record_image
+from ..data.inputs import Frame, Input
 from ..data.loader import evaluation_loader, learnable_records
+from ..data.prefetch import map_ahead
 from ..data.semantic import as_task
 from ..data.splits import match_classes
 from ..fast.precision import autocast
-from ..inference.detections import Detection, detect
+from ..inference.detections import Detection
+from ..inference.pipeline import Pipeline
 from ..modeling.families import family_of
 from ..progress import progress_bar
 from ..weights.checkpoint import ModelCard
 from .scoring import Scores, score, tasks_of
 
-__all__ = ["LOSS_IMAGES", "Cancelled", "detect_all", "evaluate", "validation_losses"]
+__all__ = [
+    "LOSS_IMAGES",
+    "Cancelled",
+    "detect_all",
+    "evaluate",
+    "score_detections",
+    "validation_losses",
+]
 
 LOSS_IMAGES = 100
 
@@ -33,24 +43,26 @@ class Cancelled(Exception):
     """The caller asked for the work to stop."""
 
 
-def _over_images(
-    loader: Any, work: Callable[[list], Any], description: str, cancelled: Callable[[], bool]
-) -> list:
-    """Every process's results, in the dataset's order. One's failure is raised on them all."""
-    results, failure = [], None
-    for inputs in progress_bar(loader, description):
-        failure = (
-            inputs[0] if isinstance(inputs[0], Exception) else Cancelled() if cancelled() else None
-        )
+def _own_share(records: list[Record]) -> list[Record]:
+    return records[comm.get_rank() :: comm.get_world_size()]
+
+
+def _gathered(results: Iterable[Any], cancelled: Callable[[], bool]) -> list:
+    """From each process's results for its own share, those for all the images, in order.
+
+    A result that is an error is raised, on every process.
+    """
+    own, failure = [], Cancelled() if cancelled() else None
+    for result in () if failure else results:
+        failure = result if isinstance(result, Exception) else Cancelled() if cancelled() else None
         if failure:
             break
-        results.append((inputs[0]["index"], work(inputs)))
-    shares = comm.all_gather((results, failure))
-    for _, failure in shares:
-        if failure:
-            raise failure
-    merged = itertools.chain.from_iterable(share for share, _ in shares)
-    return [result for _, result in sorted(merged, key=lambda pair: pair[0])]
+        own.append(result)
+    shares, failures = zip(*comm.all_gather((own, failure)), strict=True)
+    for failure in filter(None, failures):
+        raise failure
+    count = len(shares)
+    return [shares[index % count][index // count] for index in range(sum(map(len, shares)))]
 
 
 @contextmanager
@@ -67,6 +79,14 @@ def _mode(model: nn.Module, *, training: bool) -> Iterator[None]:
         model.train(before)
 
 
+def _read(record: Record) -> Frame:
+    source = Input(Path(record["file_name"]))
+    try:
+        return Frame(source, read_record_image(record))
+    except ValueError as error:
+        return Frame(source, error=error)
+
+
 def detect_all(
     model: nn.Module, card: ModelCard, dataset: Dataset, cancelled: Callable[[], bool] = bool
 ) -> list[list[Detection]]:
@@ -74,21 +94,23 @@ def detect_all(
     dataset = as_task(dataset, semantic=family_of(card.cfg).semantic)
     class_of = match_classes(card.classes, dataset)
 
-    def work(inputs: list) -> list[Detection]:
-        found = [(class_of[d["class_index"]], d) for d in detect(model, card.cfg, inputs)[0]]
+    def renumbered(detections: list[Detection]) -> list[Detection]:
+        found = [(class_of[d["class_index"]], d) for d in detections]
         return [{**d, "class_index": index} for index, d in found if index is not None]
 
+    pipeline, records = Pipeline(model, card.cfg), _own_share(dataset.records)
+    frames = map_ahead(_read, records, pipeline.threads, lambda frame: frame.pixels.nbytes)
+    results = (done.frame.error or renumbered(done.detections) for done in pipeline.run(frames))
     with _mode(model, training=False):
-        return _over_images(evaluation_loader(card.cfg, dataset), work, "evaluating", cancelled)
+        return _gathered(progress_bar(results, "evaluating", total=len(records)), cancelled)
 
 
-def evaluate(
-    model: nn.Module, card: ModelCard, dataset: Dataset, cancelled: Callable[[], bool] = bool
+def score_detections(
+    card: ModelCard, dataset: Dataset, detections: list[list[Detection]]
 ) -> Scores:
-    """The task's metrics under detectron2's keys, the same on every process."""
+    """The metrics of :func:`detect_all`'s results under detectron2's keys, on every process."""
     cfg, scores = card.cfg, None
     dataset = as_task(dataset, semantic=family_of(cfg).semantic)
-    detections = detect_all(model, card, dataset, cancelled)
     if comm.is_main_process():
         tasks = tasks_of(dataset, cfg.MODEL.MASK_ON, cfg.MODEL.KEYPOINT_ON)
         cap, sigmas = cfg.TEST.DETECTIONS_PER_IMAGE, cfg.TEST.KEYPOINT_OKS_SIGMAS
@@ -96,12 +118,18 @@ def evaluate(
     return comm.all_gather(scores)[0]
 
 
+def evaluate(
+    model: nn.Module, card: ModelCard, dataset: Dataset, cancelled: Callable[[], bool] = bool
+) -> Scores:
+    return score_detections(card, dataset, detect_all(model, card, dataset, cancelled))
+
+
 @torch.no_grad()
 def validation_losses(
     model: nn.Module, card: ModelCard, dataset: Dataset, cancelled: Callable[[], bool] = bool
 ) -> dict[str, float]:
     """The mean training losses on up to 100 evenly spaced images, at the test size."""
-    cfg: CfgNode = card.cfg
+    cfg = card.cfg
     own_class = {theirs: own for own, theirs in enumerate(match_classes(card.classes, dataset))}
     usable = learnable_records(cfg, dataset)
     records: list[Any] = []
@@ -110,7 +138,9 @@ def validation_losses(
         renumbered = [{**a, "category_id": own_class[a["category_id"]]} for a in known]
         records.append({**record, "annotations": renumbered})
 
-    def work(inputs: list) -> dict[str, float]:
+    def losses_of(inputs: list) -> dict[str, float] | Exception:
+        if isinstance(inputs[0], Exception):
+            return inputs[0]
         torch.manual_seed(inputs[0]["index"])  # The same sampling of regions every time.
         with EventStorage(), autocast(cfg, training=True):
             return {name: float(loss) for name, loss in model(inputs).items()}
@@ -118,7 +148,7 @@ def validation_losses(
     loader = evaluation_loader(cfg, dataset.with_records(records), targets=True)
     values = defaultdict(list)
     with _mode(model, training=True):
-        for losses in _over_images(loader, work, "validation loss", cancelled):
+        for losses in _gathered(map(losses_of, progress_bar(loader, "validation loss")), cancelled):
             for name, loss in losses.items():
                 values[name].append(loss)
     return {name: float(np.mean(losses)) for name, losses in values.items()}

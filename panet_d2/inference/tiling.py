@@ -1,18 +1,18 @@
-"""Detection on an image far larger than the model's, in overlapping tiles."""
+"""Cutting a large image into overlapping tiles, and joining what was found in them."""
 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..masks.rle import crop, from_patch
-from ..progress import progress_bar
+from ..masks.rle import crop, from_patch, paint
+from .detections import Detection, class_areas
 
-__all__ = ["detect_in_tiles", "label_in_tiles"]
+__all__ = ["Box", "JoinedAreas", "JoinedObjects", "tiles_of"]
 
 Box = tuple[int, int, int, int]
 _SAME_OBJECT = 0.5  # IoU, over the area that both tiles see
@@ -39,79 +39,88 @@ def _shared(a: Box, b: Box) -> Box:
     return x0, y0, max(min(a[2], b[2]), x0), max(min(a[3], b[3]), y0)
 
 
-def _spans(length: int, size: int, overlap: float) -> list[tuple[int, int]]:
-    """Tiles of full size, spread evenly from edge to edge."""
+def tiles_of(shape: Sequence[int], size: int, overlap: float) -> list[Box]:
+    """Tiles of full size, spread evenly from edge to edge, row by row. Size 0 is the whole."""
+    if not size:
+        return [(0, 0, shape[1], shape[0])]
     if size < 32 or not 0.05 <= overlap <= 0.75:
         raise ValueError(
             f"TEST.TILE.SIZE is {size} and TEST.TILE.OVERLAP {overlap}; they must be at least 32, "
             "and from 0.05 to 0.75"
         )
-    count = math.ceil(max(length - size, 0) / (size * (1 - overlap))) + 1
-    starts = np.linspace(0, max(length - size, 0), count).round().astype(int).tolist()
-    return [(start, min(start + size, length)) for start in starts]
+
+    def spans(length: int) -> list[tuple[int, int]]:
+        count = math.ceil(max(length - size, 0) / (size * (1 - overlap))) + 1
+        starts = np.linspace(0, max(length - size, 0), count).round().astype(int).tolist()
+        return [(start, min(start + size, length)) for start in starts]
+
+    return [(x0, y0, x1, y1) for y0, y1 in spans(shape[0]) for x0, x1 in spans(shape[1])]
 
 
-def label_in_tiles(
-    label: Callable[[np.ndarray], np.ndarray], image: np.ndarray, size: int, overlap: float
-) -> np.ndarray:
-    """The (H, W) label map, with each overlap shared down its middle."""
+class JoinedAreas:
+    """A semantic model's tiles, added row by row. Each overlap is shared down its middle."""
 
-    def parts(length: int) -> list[tuple[slice, slice, slice]]:
-        spans = _spans(length, size, overlap)
-        cuts = [0, *((a[1] + b[0]) // 2 for a, b in itertools.pairwise(spans)), length]
-        return [
-            (slice(start, stop), slice(low - start, high - start), slice(low, high))
-            for (start, stop), (low, high) in zip(spans, itertools.pairwise(cuts), strict=True)
+    def __init__(self, tiles: list[Box]) -> None:
+        self._labels = np.empty(tiles[-1][:1:-1], np.int16)
+        # For each axis: by where a tile starts, how much of its start the tile before it keeps.
+        self._margins = [
+            {after[0]: (before[1] - after[0]) // 2 for before, after in itertools.pairwise(spans)}
+            for spans in (sorted({tile[axis::2] for tile in tiles}) for axis in (0, 1))
         ]
 
-    labels = np.empty(image.shape[:2], np.int16)
-    tiles = list(itertools.product(*map(parts, labels.shape)))
-    for rows, columns in progress_bar(tiles, "tiles", unit="tile"):
-        seen, kept, place = zip(rows, columns, strict=True)
-        labels[place] = label(image[seen])[kept]
-    return labels
-
-
-def detect_in_tiles(
-    detect: Callable[[np.ndarray], list], image: np.ndarray, size: int, overlap: float
-) -> list:
-    """Run ``detect`` on each tile of an (H, W, 3) image, and give every object once."""
-    height, width = image.shape[:2]
-    rows, columns = _spans(height, size, overlap), _spans(width, size, overlap)
-    tiles = [(x0, y0, x1, y1) for y0, y1 in rows for x0, x1 in columns]
-    pieces: dict[Box, list[_Piece]] = {}
-    neighbours: dict[Box, list[Box]] = defaultdict(list)
-    for tile in progress_bar(tiles, "tiles", unit="tile"):
+    def add(self, tile: Box, areas: list[Detection]) -> None:
         x0, y0, x1, y1 = tile
-        pieces[tile] = [p for d in detect(image[y0:y1, x0:x1]) if (p := _placed(d, tile)).mask.size]
-        for other in itertools.takewhile(lambda t, top=y0: t[3] > top, reversed(pieces)):  # type: ignore[misc]
-            if other != tile and other[0] < x1 and x0 < other[2]:
-                neighbours[tile].append(other)
-                neighbours[other].append(tile)
-                _join(pieces[tile], pieces[other], _shared(tile, other))
+        left, top = self._margins[0].get(x0, 0), self._margins[1].get(y0, 0)
+        masks = ((area["class_index"], area["segmentation"]) for area in areas)
+        labels = paint(np.zeros((y1 - y0, x1 - x0), np.int16), masks)
+        self._labels[y0 + top : y1, x0 + left : x1] = labels[top:, left:]
 
-    def clearance(box: Box, tile: Box) -> float:
+    def detections(self) -> list[Detection]:
+        return class_areas(self._labels)
+
+
+class JoinedObjects:
+    """The objects in an image's tiles, added row by row, with every object given once."""
+
+    def __init__(self, tiles: list[Box]) -> None:
+        self._width, self._height = tiles[-1][2:]
+        self._pieces: dict[Box, list[_Piece]] = {}
+        self._neighbours: dict[Box, list[Box]] = defaultdict(list)
+
+    def add(self, tile: Box, detections: list[Detection]) -> None:
+        placed = (_placed(detection, tile) for detection in detections)
+        pieces = [piece for piece in placed if piece.mask.size]
+        for other in reversed(self._pieces):
+            if other[3] <= tile[1]:  # It lies wholly above, as do all before it.
+                break
+            if other[0] < tile[2] and tile[0] < other[2]:
+                self._neighbours[tile].append(other)
+                self._neighbours[other].append(tile)
+                _join(pieces, self._pieces[other], _shared(tile, other))
+        self._pieces[tile] = pieces
+
+    def _clearance(self, box: Box, tile: Box) -> float:
         """How far a box stays from the tile's seams. The image's own edges are not seams."""
         gaps = box[0] - tile[0], box[1] - tile[1], tile[2] - box[2], tile[3] - box[3]
-        seams = (
-            gap
-            for gap, edge, end in zip(gaps, tile, (0, 0, width, height), strict=True)
-            if edge != end
-        )
-        return min(seams, default=math.inf)
+        sides = zip(gaps, tile, (0, 0, self._width, self._height), strict=True)
+        return min((gap for gap, edge, end in sides if edge != end), default=math.inf)
 
-    detections = []
-    for piece in itertools.chain.from_iterable(pieces.values()):
-        if piece is piece.group[0]:
-            best = max(piece.group, key=lambda p: clearance(p.box, p.tile))
-            room = clearance(best.box, best.tile)
+    def detections(self) -> list[Detection]:
+        detections = []
+        for piece in itertools.chain.from_iterable(self._pieces.values()):
+            if piece is not piece.group[0]:
+                continue
+            best = max(piece.group, key=lambda p: self._clearance(p.box, p.tile))
+            room = self._clearance(best.box, best.tile)
             # A tile with a better view of the same place, which found nothing there, has the say.
             overruled = len(piece.group) == 1 and any(
-                clearance(best.box, other) > max(room, _EDGE) for other in neighbours[best.tile]
+                self._clearance(best.box, other) > max(room, _EDGE)
+                for other in self._neighbours[best.tile]
             )
             if not overruled:
-                detections.append(_merged([best] if room > _EDGE else piece.group, height, width))
-    return sorted(detections, key=lambda detection: -detection["score"])
+                parts = [best] if room > _EDGE else piece.group
+                detections.append(_merged(parts, self._height, self._width))
+        return sorted(detections, key=lambda detection: -detection["score"])
 
 
 def _placed(detection: Any, tile: Box) -> _Piece:
@@ -123,15 +132,11 @@ def _placed(detection: Any, tile: Box) -> _Piece:
         mask = np.broadcast_to(True, (math.ceil(y + height) - top, math.ceil(x + width) - left))
     detection["bbox"] = [x + tile[0], y + tile[1], width, height]
     if "keypoints" in detection:
-        detection["keypoints"] = (
-            (np.reshape(detection["keypoints"], (-1, 3)) + np.array([*tile[:2], 0]))
-            .ravel()
-            .tolist()
-        )
+        points = np.reshape(detection["keypoints"], (-1, 3))
+        detection["keypoints"] = np.add(points, [tile[0], tile[1], 0]).ravel().tolist()
     left, top = left + tile[0], top + tile[1]
-    piece = _Piece(
-        detection, (left, top, left + mask.shape[1], top + mask.shape[0]), mask, tile, []
-    )
+    box = left, top, left + mask.shape[1], top + mask.shape[0]
+    piece = _Piece(detection, box, mask, tile, [])
     piece.group.append(piece)
     return piece
 

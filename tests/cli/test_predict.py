@@ -9,7 +9,8 @@ from helpers import edit_coco
 
 from panet_d2 import Predictor, read_dataset
 from panet_d2.data.shapes import rle_box
-from panet_d2.inference.tiling import detect_in_tiles, label_in_tiles
+from panet_d2.inference.detections import class_areas
+from panet_d2.inference.tiling import JoinedAreas, JoinedObjects, tiles_of
 from panet_d2.masks.rle import from_label_map, paint
 
 EVERYTHING = ["overlays", "results", "dataset", "label-maps", "csv"]
@@ -63,12 +64,20 @@ def test_a_video_gives_a_video_and_a_result_for_each_frame(panet, trained, shape
 
 def perfect(tile):
     """Finds what it sees of every object, each of which is painted in a value of its own."""
-    masks = [rle for value, rle in from_label_map(tile[..., 0]) if value]
+    masks = [rle for value, rle in from_label_map(tile) if value]
     boxes = ([x0, y0, x1 - x0, y1 - y0] for x0, y0, x1, y1 in map(rle_box, masks))
     return [
         {"class_index": 0, "score": 0.9, "bbox": b, "segmentation": m}
         for b, m in zip(boxes, masks, strict=True)
     ]
+
+
+def in_tiles(joiner, detect, labels):
+    tiles = tiles_of(labels.shape, 64, 0.25)
+    joined = joiner(tiles)
+    for x0, y0, x1, y1 in tiles:
+        joined.add((x0, y0, x1, y1), detect(labels[y0:y1, x0:x1]))
+    return joined.detections()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -87,13 +96,11 @@ def test_tiles_give_every_object_once_and_whole(seed):
             > 0
         )
         labels[disc] = labels[disc] if labels[disc].any() else value
-    found = detect_in_tiles(perfect, labels[..., None], 64, 0.25)
+    found = in_tiles(JoinedObjects, perfect, labels)
     assert sorted(d["segmentation"]["counts"] for d in found) == sorted(
-        d["segmentation"]["counts"] for d in perfect(labels[..., None])
+        d["segmentation"]["counts"] for d in perfect(labels)
     )
-    assert np.array_equal(
-        label_in_tiles(lambda tile: tile[..., 0], labels[..., None], 64, 0.25), labels
-    )
+    assert in_tiles(JoinedAreas, class_areas, labels) == class_areas(labels)
 
 
 def test_the_commands_and_the_predictor_take_tiles(panet, trained, data):

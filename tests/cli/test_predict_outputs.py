@@ -19,6 +19,7 @@ from helpers import edit_coco, tiny_config
 
 from panet_d2 import Predictor, read_dataset
 from panet_d2.data.images import read_image
+from panet_d2.inference import pipeline
 from panet_d2.inference.build import build_model
 from panet_d2.prediction.outputs import _as_text
 from panet_d2.prediction.sink import GrowingFile
@@ -50,14 +51,15 @@ def images_in(folder):
 
 
 def at_image(monkeypatch, name, action):
-    original = Predictor.detect_as_read
+    original = pipeline.run_model
 
-    def detect(self, pixels, file_name):
-        if file_name.endswith(name):
+    def run_model(model, cfg, inputs):
+        if any(item["file_name"].endswith(name) for item in inputs):
             action()
-        return original(self, pixels, file_name)
+        return original(model, cfg, inputs)
 
-    monkeypatch.setattr(Predictor, "detect_as_read", detect)
+    monkeypatch.setattr(pipeline, "run_model", run_model)
+    monkeypatch.setattr(pipeline, "_LARGEST_BATCH", 1)
 
 
 def write_clip(path, frames):

@@ -1,0 +1,211 @@
+"""``predict``: from files to a folder of outputs, which is whole however the work ends."""
+
+import itertools
+import logging
+import os
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode
+
+from ..choices import one_of
+from ..config import load_config
+from ..data.inputs import Frame, Input, count_frames, gather_inputs, read_frames
+from ..inference.counting import reaching
+from ..inference.detections import Detection
+from ..inference.predictor import Predictor
+from ..output_folder import OutputFolder
+from ..progress import progress_bar
+from ..signals import Interrupted, StopRequests
+from .outputs import OUTPUTS, Write
+from .sink import Sink, is_disk_full
+
+__all__ = ["Predicted", "predict"]
+
+logger = logging.getLogger(__name__)
+_DATASET = OUTPUTS["dataset"].entry  # It is there to be corrected, so it is never replaced.
+_UNFINISHED = "unfinished"
+
+
+@dataclass
+class Predicted:
+    """What came of :func:`predict`. As text, it is the command's last line.
+
+    Attributes:
+        images: how many images, pages and frames are in the outputs.
+        counts: the objects of each class in all of them; for a semantic model, its areas.
+        failed: for each file that could not be read, predicted or written, the reason.
+        folder: where the outputs are, or None if no image was done.
+    """
+
+    images: int = 0
+    counts: dict[str, int] = field(default_factory=Counter)
+    failed: dict[str, str] = field(default_factory=dict)
+    folder: Path | None = None
+    summary: str = ""
+
+    def __str__(self) -> str:
+        return self.summary
+
+
+def predict(
+    model: str | Path | Predictor,
+    inputs: str | Path | Sequence[str | Path],
+    output: str | Path,
+    *,
+    save: str | Sequence[str] = (),
+    threshold: float | None = None,
+    classes: str | Sequence[str] = (),
+    tile: int | None = None,
+    config: str | Path | CfgNode | None = None,
+    settings: Sequence[Any] = (),
+) -> Predicted:
+    """Find objects in images, folders and videos, and write them into ``output``.
+
+    The arguments are those of ``panet predict``. A file that cannot be done is logged and named
+    in the result. After Ctrl-C or on a full disk, what was done is saved, and the error is raised.
+    """
+    with OutputFolder(output, "predict") as folder:
+        earlier = [entry for entry in folder.entries() if entry != _DATASET]
+        files = _inputs([Path(name) for name in _listed(inputs)], folder)
+        if not isinstance(model, Predictor):
+            cfg = load_config(str(config)) if isinstance(config, str | Path) else config
+            tiling = [] if tile is None else ["TEST.TILE.SIZE", tile]
+            model = Predictor(model, [*tiling, *settings], cfg=cfg, threshold=threshold)
+        elif settings or (threshold, tile, config) != (None, None, None):
+            raise ValueError("A Predictor has its threshold, tiles and settings; give them to it")
+        job = _Job(model, _listed(save), _listed(classes))
+        entries = [OUTPUTS[name].entry for name in job.saved]
+        if _DATASET in entries and any((folder.path / _DATASET).glob("*")):
+            raise ValueError(
+                f"{folder.path / _DATASET} exists, and may hold corrections; move it, or choose "
+                "another --output"
+            )
+        folder.require_free([*entries, *earlier, *[_UNFINISHED] * bool(earlier)])
+        with StopRequests() as requests:  # No signal may cut the closing of the outputs short.
+            job.run(files, Sink(folder.draft), requests)
+            place = _publish(folder, job, earlier)
+    done = job.done
+    kind = "class areas" if model.family.semantic else "objects"
+    done.counts = dict(done.counts)
+    done.summary = f"{sum(done.counts.values())} {kind} in {done.images} images; {place}"
+    if done.failed:
+        logger.error("%d of the input files could not be done", len(done.failed))
+    if isinstance(job.stop, Interrupted):
+        raise Interrupted(f"{job.stop}, with {done}", job.stop.number)
+    if job.stop:
+        raise OSError(f"{job.stop}. Stopped with {done}") from job.stop
+    return done
+
+
+def _listed(one_or_many: Any) -> list:
+    return [one_or_many] if isinstance(one_or_many, str | os.PathLike) else list(one_or_many or ())
+
+
+class _Job:
+    """Predicts frame after frame into a sink, and counts what came of it."""
+
+    def __init__(self, predictor: Predictor, save: list[str], classes: list[str]) -> None:
+        if unknown := set(classes) - set(predictor.classes):
+            raise ValueError(
+                f"--classes has {sorted(unknown)}; the model's are {predictor.classes}"
+            )
+        self.predictor, self._wanted = predictor, set(classes or predictor.classes)
+        usual = ["overlays", "results", *["label-maps"] * predictor.family.semantic]
+        asked = [one_of("--save", name, tuple(OUTPUTS)) for name in save or usual]
+        self.saved = [name for name in OUTPUTS if name in asked]
+        self.done = Predicted()
+        self.stop: BaseException | None = None  # a signal, or a full disk
+
+    def run(self, inputs: list[Input], sink: Sink, requests: StopRequests) -> None:
+        """The outputs are whole afterwards, however it ends."""
+        self._sink = sink
+        self._writers: dict[str, Write] = {}
+        with ExitStack() as outputs:
+            for name in self.saved:
+                entry, writer = OUTPUTS[name]
+                self._writers[name] = outputs.enter_context(writer(sink, entry, self.predictor))
+            # Only this thread is interrupted, so a frame that is being written is finished.
+            with ThreadPoolExecutor(1) as writing:
+                try:
+                    with requests.interrupting():
+                        self._predict(inputs, writing)
+                except Interrupted as stop:
+                    self.stop = self.stop or stop
+            sink.free_reserve()
+            try:
+                outputs.close()
+            except OSError as error:
+                self.stop = error
+
+    def _predict(self, inputs: list[Input], writing: Executor) -> None:
+        pipeline, as_channels = self.predictor.pipeline, self.predictor.cfg.INPUT.PAGES_ARE_CHANNELS
+        frames = read_frames(inputs, pages_are_channels=as_channels, threads=pipeline.threads)
+        bar = progress_bar(pipeline.run(frames), "predicting", total=count_frames(inputs))
+        written: Future | None = None
+        for frame, detections, _ in bar:
+            if frame.number == 0:
+                bar.total += frame.pages - 1
+            if frame.error:  # The error of a file that cannot be read names it.
+                self._fail(
+                    frame, f"Cannot predict on {frame}: " * bool(frame.pixels.size), frame.error
+                )
+                continue
+            if written:
+                written.result()  # At most one frame waits, so memory stays flat.
+            if self.stop:
+                return
+            written = writing.submit(self._write, frame, detections)
+
+    def _write(self, frame: Frame, detections: list[Detection]) -> None:
+        names = self.predictor.classes
+        found = [d for d in detections if names[d["class_index"]] in self._wanted]
+        objects = [found[place] for place in reaching(found, self.predictor.thresholds)]
+        try:
+            with self._sink.frame():
+                for name, write in self._writers.items():
+                    write(frame, found if name == "results" else objects)  # Scoring needs them all.
+        except Exception as error:
+            if is_disk_full(error):
+                self.stop = error
+            else:
+                self._fail(frame, f"Cannot write the outputs of {frame}: ", error)
+        else:
+            for detection in objects:
+                self.done.counts[names[detection["class_index"]]] += 1
+            self.done.images += 1
+
+    def _fail(self, frame: Frame, what: str, error: Exception) -> None:
+        logger.error("%s%s", what, error)
+        self.done.failed.setdefault(str(frame.source.path), f"{what}{error}")
+
+
+def _inputs(sources: list[Path], folder: OutputFolder) -> list[Input]:
+    """Earlier outputs are no inputs, except a dataset that is asked for."""
+    outputs = folder.files()
+    for entry, source in itertools.product(folder.entries(), sources):
+        if source.resolve().is_relative_to((folder.path / entry).resolve()):
+            if entry != _DATASET:
+                raise ValueError(f"The outputs would overwrite {source}; choose another --output")
+            outputs = [path for path in outputs if not path.is_relative_to(folder.path / entry)]
+    return gather_inputs(sources, outputs)
+
+
+def _publish(folder: OutputFolder, job: _Job, earlier: list[str]) -> str:
+    """Returns where the work is, in words."""
+    if not job.done.images:
+        return f"nothing in {folder.path} has changed"
+    if not (job.stop and earlier):
+        folder.publish(keep=[_DATASET])
+        job.done.folder = folder.path
+        return f"see {folder.path}" + ", whose earlier predictions they replace" * bool(earlier)
+    # Work that was cut short must not take the place of an earlier result.
+    aside = folder.draft.rename(folder.draft.with_name(_UNFINISHED))
+    os.renames(aside, folder.draft / _UNFINISHED)
+    folder.publish(keep={_DATASET, *earlier} - {_UNFINISHED})
+    return f"see {folder.path / _UNFINISHED}. The earlier predictions beside it are unchanged"
