@@ -9,7 +9,7 @@ DATA = "a labelling tool's export, or a public dataset: its folder, its zip or i
 FORMATS = ["coco", "coco-rle", "yolo", "labelme", "geojson"]
 SETS = f"{DATA}; may be repeated"
 MANY: dict[str, Any] = {"action": "append", "default": []}
-MODEL = "a checkpoint or a run folder"
+MODEL = "a checkpoint, a run folder, hf://owner/name, or coco for detectron2's Mask R-CNN"
 
 
 def verb(verbs: Any, name: str, summary: str, *shared: str) -> argparse.ArgumentParser:

@@ -2,7 +2,9 @@
 
 import gc
 import json
+import mmap
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +16,7 @@ __all__ = [
     "MAX_TEXT_BYTES",
     "atomic_write",
     "cache_folder",
+    "has_pattern",
     "parse_yaml",
     "paused_gc",
     "read_bytes",
@@ -31,6 +34,15 @@ _MAX_YAML_DEPTH = 50
 
 def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "panet_d2", name)
+
+
+def has_pattern(path: Path, pattern: bytes) -> bool:
+    """Whether a regular expression occurs in a file, which need not fit in memory."""
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            return re.search(pattern, text) is not None
+    except (OSError, ValueError):  # It is empty, or no file.
+        return False
 
 
 def read_bytes(path: Path) -> bytes:

@@ -11,9 +11,12 @@ The key names are the real files', from the logs in these GitHub issues:
 
 import pickle
 import re
+from collections import OrderedDict
 
 import timm
 import torch
+from detectron2 import model_zoo
+from detectron2.modeling import build_model
 
 # The settings that these files fit.
 NARROW_RESNET = {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64, "MODEL.RESNETS.RES2_OUT_CHANNELS": 32}
@@ -67,3 +70,18 @@ def write_caffe2(path, source, model):
 def as_numpy_1(pickled):
     """Protocol 2 names modules in plain lines."""
     return pickled.replace(b"numpy._core.", b"numpy.core.")
+
+
+def zoo_mask_rcnn(settings):
+    """detectron2's model_final_f10217.pkl with other widths and values, and the model it is of.
+
+    The real file has the stock model's keys and the anchors' too: facebookresearch/detectron2 1648.
+    """
+    cfg = model_zoo.get_config("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_3x.yaml")
+    cfg.merge_from_list([*settings, "MODEL.DEVICE", "cpu", "MODEL.WEIGHTS", ""])
+    model = build_model(cfg).eval()
+    model.backbone.bottom_up.stem.conv1.weight.data /= 1000
+    anchors = {k: v for k, v in model.named_buffers() if "cell_anchors" in k}
+    arrays = OrderedDict((k, v.numpy()) for k, v in (model.state_dict() | anchors).items())
+    content = pickle.dumps({"model": arrays, "__author__": "Detectron2 Model Zoo"}, protocol=2)
+    return as_numpy_1(content), model

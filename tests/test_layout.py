@@ -4,7 +4,8 @@ import sys
 
 from helpers import ENVIRONMENT, PANET, ROOT
 
-ROWS = ["choices", "files", "text", "progress", "compat", "signals", "output_folder", "config"]
+ROWS = ["choices", "files", "unpickling", "text", "progress", "compat", "signals"]
+ROWS += ["output_folder", "config"]
 ROWS += ["layers", "masks", "modeling", "fast", "data", "weights", "labelling"]
 ROWS += ["inference", "prediction"]
 ROWS += ["evaluation", "plan", "training", "exporting", "bench", "comparison", "cli"]

@@ -15,7 +15,7 @@ import torch
 from ..data.identity import image_digest
 from ..files import read_json
 from ..masks.rle import Rle, from_patch
-from ..weights.hub import hub_files
+from ..weights.hub import HubRepository
 
 __all__ = ["DEFAULT_MODEL", "BoxSegmenter"]
 
@@ -61,10 +61,17 @@ class BoxSegmenter:
     @functools.cached_property
     def _model(self) -> Any:
         from transformers import Sam2Config, Sam2Model
+        from transformers.utils import logging
 
         # The published files describe the video model, of which the image model is a part.
         settings = read_json(self.folder / "config.json") | {"model_type": Sam2Config.model_type}
-        model = Sam2Model.from_pretrained(self.folder, config=Sam2Config.from_dict(settings))
+        had_bars = logging.is_progress_bar_enabled()
+        logging.disable_progress_bar()  # It would draw one for reading the file.
+        try:
+            model = Sam2Model.from_pretrained(self.folder, config=Sam2Config.from_dict(settings))
+        finally:
+            if had_bars:
+                logging.enable_progress_bar()
         return model.eval().to(self.device)  # type: ignore[arg-type]
 
     @torch.inference_mode()
@@ -111,12 +118,16 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 
 def _model_folder(model: str) -> Path:
-    folder = Path(model).expanduser()
+    folder, weights = Path(model).expanduser(), []
     if not folder.is_dir():
-        folder = hub_files(model, ["config.json", "*.safetensors", "*.safetensors.index.json"])
+        repository = HubRepository(model.removeprefix("hf://"))
+        folder = repository.fetch("config.json").parent
+        weights = [name for name in repository.files if ".safetensors" in name]
     settings = read_json(folder / "config.json") if (folder / "config.json").is_file() else None
     if not (isinstance(settings, dict) and settings.get("model_type") in ("sam2", "sam2_video")):
         raise ValueError(f"{model} is not a SAM 2 model in the format of transformers")
+    for name in weights:
+        repository.fetch(name)
     return folder
 
 

@@ -1,5 +1,7 @@
 """The checkpoint file: reading any kind without running its code, and writing ours."""
 
+import functools
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,10 @@ from ..compat import quiet_iopath
 from ..config import dump_config, parse_config
 from ..files import atomic_write, read_text
 from .architectures import as_timm_backbone, is_plain_resnet, stated_architecture
+from .hub import hub_checkpoint
 from .mask_rcnn import convert_torchvision, is_torchvision_detector
 from .official_panet import convert_official, is_official
+from .published import PUBLISHED
 from .timm import HUB_PREFIX, convert_resnet, is_torchvision_resnet
 from .unpickling import HoldsCode, read_plain_data
 
@@ -28,6 +32,8 @@ __all__ = [
     "read_checkpoint",
     "write_checkpoint",
 ]
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 
@@ -56,26 +62,14 @@ class Checkpoint:
 
 
 def read_checkpoint(name: str | Path, *, convert: bool = True) -> Checkpoint:
-    """Read a file, a run folder, a URL, a ``detectron2://`` path or a hub name.
+    """Read a file, a run folder, ``coco``, a URL, a ``detectron2://`` path or a hub name.
 
     ``convert`` gives the keys of the authors' and torchvision's files detectron2's names.
     """
     name = str(name)
-    if "://" not in name:
-        path = str(find_checkpoint(Path(name)))
-    elif name.startswith(HUB_PREFIX) and not name.startswith(f"{HUB_PREFIX}timm/"):
-        raise ValueError(
-            f"{name}: hub weights must be timm's, as in {HUB_PREFIX}timm/resnet50.tv_in1k"
-        )
-    else:
-        try:
-            quiet_iopath()
-            path = PathManager.get_local_path(name)
-        except OSError as error:
-            raise ValueError(
-                f"Cannot fetch {name} ({error}); set MODEL.WEIGHTS to a local file, or to a hub "
-                f"name such as {HUB_PREFIX}timm/resnet50.tv_in1k"
-            ) from error
+    # For these, the name says more than the path of its copy, such as what timm's weights expect.
+    keeps_name = "://" in name and not _is_hub_model(name)
+    path = _fetch(name) if keeps_name else str(find_checkpoint(name))
     try:
         content = read_plain_data(path)
         state = content.get("model", content.get("state_dict", content))
@@ -107,13 +101,28 @@ def read_checkpoint(name: str | Path, *, convert: bool = True) -> Checkpoint:
             return Checkpoint(name, as_timm_backbone(weights), author="timm", short_keys=True)
         return Checkpoint(name, convert_resnet(weights), author="torchvision", short_keys=True)
     return Checkpoint(
-        path if "://" not in name else name,
+        name if keeps_name else path,
         weights,
         _read_card(content["panet_d2"], name) if "panet_d2" in content else None,
         content.get("training"),
         content.get("__author__", ""),
         bool(content.get("matching_heuristics")),
     )
+
+
+def _is_hub_model(name: str) -> bool:
+    return name.startswith(HUB_PREFIX) and not name.startswith(f"{HUB_PREFIX}timm/")
+
+
+def _fetch(name: str) -> str:
+    try:
+        quiet_iopath()
+        return PathManager.get_local_path(name)
+    except OSError as error:
+        raise ValueError(
+            f"Cannot fetch {name} ({error}); set MODEL.WEIGHTS to a local file, or to a hub "
+            f"name such as {HUB_PREFIX}timm/resnet50.tv_in1k"
+        ) from error
 
 
 def _finite(tensor: Tensor) -> bool:
@@ -169,13 +178,30 @@ def last_checkpoint(folder: Path) -> Path | None:
     return folder / read_text(pointer).strip() if pointer.is_file() else None
 
 
-def find_checkpoint(path: Path) -> Path:
-    """A file stands for itself; a run folder for its best checkpoint, or else its newest."""
-    if path.is_file():
-        return path
-    for found in (path / "model_best.pth", last_checkpoint(path), path / "model_final.pth"):
+def find_checkpoint(name: str | Path) -> Path:
+    """The file for a path, a published model's name or ``hf://owner/name``, fetched if need be.
+
+    A file stands for itself; a run folder for its best checkpoint, or else its newest.
+    """
+    if _is_hub_model(str(name)):
+        return hub_checkpoint(str(name))
+    path, published = Path(name), PUBLISHED.get(str(name))
+    for found in (path, path / "model_best.pth", last_checkpoint(path), path / "model_final.pth"):
         if found and found.is_file():
+            if published:
+                message = "%s is taken to mean your own %s. For the published model, name %s"
+                _say_once(logging.WARNING, message % (name, found.absolute(), published.url))
             return found
-    raise ValueError(
-        f"{path} holds no checkpoint" if path.is_dir() else f"No such checkpoint: {path}"
-    )
+    if not published:
+        raise ValueError(
+            f"{path} holds no checkpoint" if path.is_dir() else f"No such checkpoint: {path}"
+        )
+    beside = f". The folder {path.absolute()} holds no checkpoint" if path.is_dir() else ""
+    _say_once(logging.INFO, f"{name} is {published.credit}{beside}")
+    return published.fetch()
+
+
+@functools.cache
+def _say_once(level: int, message: str) -> None:
+    """One command may read its checkpoint several times."""
+    logger.log(level, "%s", message)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..unpickling import HoldsCode, load_plain_pickle
+
 __all__ = ["HoldsCode", "read_plain_data"]
 
 # numpy 2 moved the functions that rebuild its values, and files name them as their numpy did.
@@ -30,21 +32,6 @@ _BESIDE_WEIGHTS: list[Any] = [
 ]
 
 
-class HoldsCode(Exception):
-    """A file names a class or a function that is not known to be plain data."""
-
-
-class _ArraysOnly(pickle.Unpickler):
-    """Model-zoo files hold nothing but numpy arrays in dicts."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if f"{module}.{name}" in _NUMPY:
-            return _NUMPY[f"{module}.{name}"]
-        if (module, name) not in (("collections", "OrderedDict"), ("_codecs", "encode")):
-            raise HoldsCode(f"{module}.{name}")
-        return super().find_class(module, name)
-
-
 def read_plain_data(path: str) -> Any:
     """The content of a safetensors file, a model-zoo pickle or a PyTorch file."""
     if path.endswith(".safetensors"):
@@ -53,7 +40,7 @@ def read_plain_data(path: str) -> Any:
         return load_file(path)
     if path.endswith(".pkl"):
         with open(path, "rb") as file:
-            content = _ArraysOnly(file, encoding="latin1").load()
+            content = load_plain_pickle(file)
         if "model" in content and "__author__" in content:
             return content
         blobs = content.get("blobs", content)

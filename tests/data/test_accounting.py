@@ -104,15 +104,6 @@ def test_a_coco_file_deeper_in_the_folder_is_found(tmp_path):
     assert len(read_dataset(tmp_path).require_usable().records) == 4
 
 
-def test_cvat_xml_is_not_taken_for_voc(tmp_path):
-    save(tmp_path / "images/a.jpg", noise(0))
-    image = '<image id="0" name="a.jpg"><polygon label="box" points="2,2;9,2;9,9"/></image>'
-    save(tmp_path / "annotations.xml", f"<annotations><version>1.1</version>{image}</annotations>")
-    for source in (tmp_path, tmp_path / "annotations.xml"):
-        with pytest.raises(ValueError, match=r"CVAT's own XML.*COCO"):
-            read_dataset(source)
-
-
 def test_yolo_labels_whose_whole_folder_of_images_is_missing(tmp_path):
     save(tmp_path / "labels/b/1.txt", "0 .5 .5 .2 .2")
     with pytest.raises(ValueError, match=r"image for .*1\.txt is missing"):

@@ -1,6 +1,5 @@
 """COCO JSON, as any tool writes it, with the additions of LVIS and of panoptic files."""
 
-import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,11 @@ from ...files import read_json
 from ...progress import progress_bar
 from ..builder import MALFORMED, DatasetBuilder, class_name
 from ..dataset import Dataset, Record
-from ..images import is_image
 from ..inventory import Inventory
 from ..locate import locate_images
-from ..partition import Partition, split_word
 from ..shapes import own_id
 from .benchmarks import add_lvis_facts, add_segments, is_lvis, is_panoptic
+from .listed import listed_splits_of
 from .stated import corners, keep_stated
 
 __all__ = ["listed_image_ids", "own_id", "read_coco"]
@@ -56,7 +54,7 @@ def read_coco(
     panoptic, lvis = is_panoptic(annotations), is_lvis(content["images"])
     class_of = _read_categories(builder, categories, [] if panoptic else annotations, path.name)
     # LVIS's validation images lie in COCO's train2017 too, so their folders say nothing.
-    if split is None and (lvis or split_word(path.stem)):
+    if split is None and lvis:
         split = ""
     records = _read_images(builder, content["images"], path, split)
     if panoptic:
@@ -224,27 +222,13 @@ def _read_images(
         elif first is not image:
             builder.report("repair", "Duplicate image ids for one file were merged", name)
     files = locate_images([name for name, _ in entries.values()], path)
-    folders = sorted(filter(os.path.isdir, {file.rpartition("/")[0] for file in files}))
-    _expect_images(builder.inventory, folders, files)
-    partition = Partition()
-    if split is None and len(folders) > 1:
-        partition = Partition(os.path.commonpath(folders), files)
-    records, listed = {}, builder.inventory.partition.listed
-    for (image_id, (_, image)), file in zip(
-        entries.items(), progress_bar(files, "images"), strict=True
+    sides, records = listed_splits_of(files, path, split, builder.inventory), {}
+    for (image_id, (_, image)), file, side in zip(
+        entries.items(), progress_bar(files, "images"), sides, strict=True
     ):
         try:
             size = (image.get("height"), image.get("width"))
-            side = split if split is not None else partition.split_of(file) or listed.get(file, "")
             records[image_id] = builder.add_image(file, size=size, image_id=image_id, split=side)
         except MALFORMED as error:
             builder.malformed(f"{path.name}, image {image_id}", error)
     return records
-
-
-def _expect_images(inventory: Inventory, folders: list[str], listed: list[str]) -> None:
-    """Images that lie among the listed ones were given too."""
-    known = set(listed)
-    for folder in folders:
-        files = (f"{folder}/{name}" for name in sorted(os.listdir(folder)) if name[0] != ".")
-        inventory.expect(file for file in files if file in known or is_image(Path(file)))

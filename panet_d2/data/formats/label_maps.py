@@ -16,6 +16,7 @@ from ..inventory import Inventory
 from ..label_files import read_label_map
 from ..names import fold
 from ..pairing import folded_stem, pair_by_name
+from .class_list import NAMELESS, classes_of_maps, find_class_list
 
 __all__ = ["maps_beside_images", "pair_with_maps", "read_label_maps", "read_with_masks"]
 
@@ -94,19 +95,45 @@ def read_with_masks(source: Path, files: list[Path], masks: Path, inventory: Inv
         maps = sorted(set(maps) - set(images))
     else:
         images = sorted(set(images) - set(maps))
-    return read_label_maps(source, images, maps, inventory, shared=not masks.is_relative_to(source))
+    class_list = find_class_list(masks) or find_class_list(source)
+    shared = not masks.is_relative_to(source)
+    return read_label_maps(source, images, maps, class_list, inventory, shared=shared)
+
+
+def _pair_by_class(
+    builder: DatasetBuilder, images: list[Path], maps: dict[str, list[Path]], shared: bool
+) -> dict[Path, list[tuple[Path, int]]]:
+    """Each image's label maps, with their classes. It needs no map for a class that it lacks."""
+    found: dict[Path, list[tuple[Path, int]]] = {image: [] for image in images}
+    unmapped, spoilt = set(images), set()
+    for name, own in maps.items():
+        index = builder.add_class(name)
+        mapped = images if len(maps) == 1 else list(_pairs(images, own))
+        pairs = dict(pair_with_maps(builder, mapped, own, shared=shared))
+        for image, path in pairs.items():
+            found[image].append((path, index))
+        unmapped.difference_update(mapped)
+        spoilt.update(set(mapped) - set(pairs))
+    pair_with_maps(builder, sorted(unmapped), [])  # This reports them.
+    return {image: own for image, own in found.items() if own and image not in spoilt}
 
 
 def read_label_maps(
-    source: Path, images: list[Path], maps: list[Path], inventory: Inventory, shared: bool = False
+    source: Path,
+    images: list[Path],
+    maps: list[Path],
+    class_list: Path | None,
+    inventory: Inventory,
+    shared: bool = False,
 ) -> Dataset:
-    builder = DatasetBuilder(source, inventory)
-    index = builder.add_class("object")
+    builder, of_class = DatasetBuilder(source, inventory), classes_of_maps(class_list, maps)
+    if class_list and of_class:
+        inventory.use(class_list)
+    paired = _pair_by_class(builder, images, of_class or {NAMELESS: maps}, shared)
     # How a map of one level is meant depends on the whole set, so those are decoded twice.
     regions: dict[Path, list[tuple[int, Rle]]] = {}
     masks: dict[Path, Mask] = {}
-    pairs = []
-    for image, path in progress_bar(pair_with_maps(builder, images, maps, shared=shared), "maps"):
+    for image, path in progress_bar([(i, p) for i in paired for p, _ in paired[i]], "maps"):
         try:
             labels, ground = on_black(read_label_map(path))
             if mask := as_mask(labels):
@@ -115,28 +142,31 @@ def read_label_maps(
                 regions[path] = list(from_label_map(labels))
         except ValueError as error:
             builder.bad_image("Label maps are unreadable", path, image, cause=error)
+            paired.pop(image, None)
             continue
         if ground:
             message = "Label maps have no 0, so the value round their border is the background"
             builder.report("repair", message, f"{path} (value {ground})")
-        pairs.append((image, path))
     others = sum(any(value for value, _ in found) for found in regions.values())
     binary = are_binary(list(masks.values()), others)
     inverted = dict(zip(masks, are_inverted(list(masks.values())), strict=True))
-    for image, path in progress_bar(pairs, "label maps"):
-        with builder.reading(path):
-            found = regions.get(path)
-            if found is None or binary:
-                labels, mask = on_black(read_label_map(path))[0], masks.get(path)
-                if binary or (mask and mask.certain):
-                    labels = _objects(builder, path, labels, mask, inverted.get(path, False))
-                found = list(from_label_map(labels))
-            record = builder.add_image(image, path, size=found[0][1]["size"])
-            for value, rle in found:
-                if value:
-                    where = f"{path.name}, value {value}"
-                    builder.add_object(record, index if value > 0 else None, where, mask=rle)
-    return builder.finish(named=False)
+    for image, own in progress_bar(paired.items(), "label maps"):
+        record = None
+        for path, index in own:
+            with builder.reading(path):
+                found = regions.get(path)
+                if found is None or binary:
+                    labels, mask = on_black(read_label_map(path))[0], masks.get(path)
+                    if binary or (mask and mask.certain):
+                        labels = _objects(builder, path, labels, mask, inverted.get(path, False))
+                    found = list(from_label_map(labels))
+                files = (path for path, _ in own)
+                record = record or builder.add_image(image, *files, size=found[0][1]["size"])
+                for value, rle in found:
+                    if value:
+                        where = f"{path.name}, value {value}"
+                        builder.add_object(record, index if value > 0 else None, where, mask=rle)
+    return builder.finish(named=bool(of_class))
 
 
 def _objects(

@@ -14,7 +14,7 @@ import pycocotools.mask as mask_util
 from PIL import Image
 
 from ...files import cache_folder, read_json
-from ...masks.rle import Rle, from_patch, subtract, to_rle, union
+from ...masks.rle import Rle, subtract, to_rle, union
 from ...progress import progress_bar
 from ..builder import DatasetBuilder, class_name
 from ..dataset import Dataset, Record
@@ -22,6 +22,7 @@ from ..images import is_image
 from ..inventory import Inventory
 from ..pairing import ImageFinder
 from ..shapes import normal_polygons
+from .drawn import ellipse, placed
 
 __all__ = ["is_labelme", "read_labelme"]
 
@@ -138,9 +139,7 @@ def _outline(shape: dict, height: int, width: int) -> Any:
         (x0, y0), (x1, y1) = points.min(0), points.max(0)
         points = np.array([x0, y0, x1, y0, x1, y1, x0, y1])
     elif kind == "circle":
-        angles = np.linspace(0, 2 * np.pi, 64, endpoint=False)
-        radius = np.linalg.norm(points[1] - points[0])
-        points = points[0] + radius * np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        return ellipse(points[0], np.linalg.norm(points[1] - points[0]))
     elif kind == "mask":
         return _placed_mask(shape["mask"], int(points[0, 0]), int(points[0, 1]), height, width)
     elif kind not in ("polygon", "rotation", "oriented_rectangle"):
@@ -156,6 +155,4 @@ def _placed_mask(code: str, left: int, top: int, height: int, width: int) -> Rle
             patch = np.asarray(picture.convert("L")) > 0
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError("its mask is not an image") from error
-    rows = slice(max(-top, 0), max(height - top, 0))
-    columns = slice(max(-left, 0), max(width - left, 0))
-    return from_patch(patch[rows, columns], max(left, 0), max(top, 0), height, width)
+    return placed(patch, left, top, height, width)

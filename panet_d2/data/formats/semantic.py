@@ -1,6 +1,5 @@
 """Images with label maps whose pixel values are classes, and a list of those classes."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,53 +8,22 @@ from typing import Any
 
 import pycocotools.mask as mask_util
 
-from ...files import read_text
 from ...masks.rle import Rle, from_label_map
 from ...progress import progress_bar
 from ..builder import DatasetBuilder
 from ..dataset import Dataset
 from ..inventory import Inventory
 from ..label_files import read_label_map
-from ..locate import entry_named
+from .class_list import read_classes
 from .label_maps import pair_with_maps
 
-__all__ = ["add_class_maps", "decode_maps", "find_class_list", "read_classes", "read_semantic"]
+__all__ = ["add_class_maps", "decode_maps", "read_semantic"]
 
 Decoded = list[tuple[Any, Any, list[tuple[int, Rle]]]]
 
 _VOID_NAMES = ("void", "ignore", "__ignore__")
-_NUMBERED = re.compile(r"((?:\d+[\s,;:]+){3}|\d+[\s,;:]+)(\S.*)")
 _MOST_VOID = 0.25
 _STATE_IT = "start each line of classes.txt with its value, and name an ignored value `void`"
-
-
-def find_class_list(folder: Path) -> Path | None:
-    """It may be one folder up, where the splits share it."""
-    names = ("classes.txt", "class_names.txt")
-    found = (entry_named(top, name) for top in (folder, folder.parent) for name in names)
-    return next(filter(None, found), None)
-
-
-def read_classes(path: Path) -> tuple[dict[int, str], str]:
-    """Each value's name, and the file's form: "names", "values" (``7 road``) or "colours"."""
-    lines = [line.strip() for line in read_text(path).strip().splitlines()]
-    numbered = [_NUMBERED.fullmatch(line) for line in lines if line]
-    if not (numbered and all(numbered)):
-        if "" in lines or not lines:
-            raise ValueError(f"{path} has an empty line, which leaves the values unclear")
-        first = -1 if lines[0] == "__ignore__" else 0  # as LabelMe writes it
-        return {value: name for value, name in enumerate(lines, first) if value >= 0}, "names"
-    names: dict[int, str] = {}
-    forms = set()
-    for match in filter(None, numbered):
-        *colour, last = map(int, re.findall(r"\d+", match[1]))
-        forms.add("colours" if colour else "values")
-        value = colour[0] << 16 | colour[1] << 8 | last if colour else last
-        if names.setdefault(value, match[2]) != match[2]:
-            raise ValueError(f"{path} gives the value of {names[value]!r} to {match[2]!r} too")
-    if len(forms) > 1:
-        raise ValueError(f"{path} gives some classes a colour and others a value")
-    return names, forms.pop()
 
 
 def read_semantic(

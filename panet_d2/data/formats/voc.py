@@ -17,10 +17,10 @@ from ..label_files import read_label_map
 from ..names import fold
 from ..pairing import ImageFinder, pair_by_name
 from ..partition import listed_files
+from .class_list import read_classes
 from .label_maps import pair_with_maps
-from .semantic import read_classes
 
-__all__ = ["is_image_set", "maps_in", "read_voc", "read_voc_maps", "xml_root"]
+__all__ = ["is_image_set", "maps_in", "parse_xml", "read_voc", "read_voc_maps", "xml_root"]
 
 _VOID = 255
 _PEEK_BYTES = 1 << 14
@@ -41,7 +41,7 @@ def _plain_tag(element: ElementTree.Element) -> str:
     return element.tag.rpartition("}")[2].lower()
 
 
-def _parse(path: Path) -> ElementTree.Element:
+def parse_xml(path: Path) -> ElementTree.Element:
     try:
         root = ElementTree.fromstring(read_bytes(path).lstrip())
     except ElementTree.ParseError as error:
@@ -83,7 +83,7 @@ def read_voc(source: Path, files: list[Path], inventory: Inventory) -> Dataset:
     for path in progress_bar(labels, "label files"):
         own = [path, *maps.get(path, ())]
         with builder.reading(path):
-            root = _parse(path)
+            root = parse_xml(path)
             if root.tag != "annotation":
                 continue
             image = finder.anywhere(path, root.findtext("filename") or "")
