@@ -37,6 +37,7 @@ def test_a_loose_box_and_its_area_are_kept_for_scoring(tmp_path):
         (kept,) = dataset.objects()
         assert (kept["bbox"], kept["stated_bbox"]) == ([10, 10, 50, 50], [7, 7, 53, 53])
         assert kept["area"] == 2000 and not dataset.findings
+        assert (dataset.classes, dataset.class_ids) == (read_dataset(tmp_path).classes, [1])
 
 
 @pytest.mark.parametrize(

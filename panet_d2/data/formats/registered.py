@@ -28,10 +28,10 @@ _LARGE_BYTES = 100 * 2**20
 
 def read_registered(name: str, inventory: Inventory) -> Dataset:
     quiet_iopath()
-    metadata = MetadataCatalog.get(name).as_dict()
     try:
         entries = DatasetCatalog.get(name)
     except (OSError, AssertionError, ImportError) as error:
+        metadata = MetadataCatalog.get(name).as_dict()
         if (
             isinstance(error, ImportError)
             and metadata.get("evaluator_type") == "cityscapes_instance"
@@ -40,6 +40,8 @@ def read_registered(name: str, inventory: Inventory) -> Dataset:
             folder = Path(os.path.abspath(metadata["gt_dir"]))
             return read_cityscapes(folder, inventory.list_files(folder), inventory)
         raise ValueError(f"The registered dataset {name} cannot be loaded: {error}") from error
+    # Only now, since it is the loader of a COCO file that enters its classes and their ids.
+    metadata = MetadataCatalog.get(name).as_dict()
     builder = DatasetBuilder(name, inventory)
     builder.metadata = {
         key: value
