@@ -8,6 +8,7 @@ import numpy as np
 
 from .dataset import Dataset, Finding, annotation_area
 from .likeness import copies_among
+from .shapes import is_rectangle
 
 __all__ = ["object_sides", "summarize"]
 
@@ -28,7 +29,8 @@ def _spread(values: Any) -> dict[str, float]:
 def _observations(dataset: Dataset, counts: Counter) -> list[Finding]:
     """What is valid, and yet may not be what the user meant."""
     records = dataset.records
-    masked = any("segmentation" in a for r in records for a in r["annotations"])
+    masks = [a["segmentation"] for r in records for a in r["annotations"] if "segmentation" in a]
+    masked = bool(masks)
     observed = {
         "Images without objects, which train as negatives": [
             r["file_name"] for r in records if not r["annotations"]
@@ -38,8 +40,11 @@ def _observations(dataset: Dataset, counts: Counter) -> list[Finding]:
             for r in records
             if masked and any("segmentation" not in a for a in r["annotations"])
         ],
-        "There are only boxes, so train a box model such as quick/panet_box": (
+        "There are only boxes, so make masks with `panet label`, or train quick/panet_box": (
             [dataset.source] if counts and not masked else []
+        ),
+        "Every mask is a rectangle; if they stand for boxes, `panet label` makes real masks": (
+            [dataset.source] if masked and all(map(is_rectangle, masks)) else []
         ),
         "Validation images that are in the training set too": (
             copies_among(dataset.part("val").records, dataset.part("train").records)

@@ -10,7 +10,15 @@ import pycocotools.mask as mask_util
 
 from ..masks.rle import Rle, decode_counts, from_edges, to_rle
 
-__all__ = ["clip_box", "normal_polygons", "normal_rle", "own_id", "rle_box", "whole_number"]
+__all__ = [
+    "clip_box",
+    "is_rectangle",
+    "normal_polygons",
+    "normal_rle",
+    "own_id",
+    "rle_box",
+    "whole_number",
+]
 
 Box = list[float]
 
@@ -47,6 +55,14 @@ def clip_box(box: Box, height: int, width: int) -> Box | None:
     if x0 < 0 or y0 < 0 or x1 > width or y1 > height:
         box = x0, y0, x1, y1 = [max(x0, 0.0), max(y0, 0.0), min(x1, width), min(y1, height)]
     return box if x1 > x0 and y1 > y0 else None
+
+
+def is_rectangle(mask: Any) -> bool:
+    """Whether a mask is one upright rectangle, which is how some tools write a box."""
+    if isinstance(mask, dict) or len(mask) != 1 or len(mask[0]) > 10:
+        return False
+    points = set(zip(mask[0][::2], mask[0][1::2], strict=True))
+    return len(points) == 4 and all(len(set(side)) == 2 for side in zip(*points, strict=True))
 
 
 def normal_rle(segmentation: dict[str, Any], height: int, width: int, box: Any = None) -> Rle:

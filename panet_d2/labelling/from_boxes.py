@@ -8,8 +8,8 @@ import numpy as np
 import pycocotools.mask as mask_util
 
 from ..choices import one_of
-from ..data.dataset import Annotation, Dataset, Finding, Record
-from ..data.shapes import rle_box
+from ..data.dataset import Dataset, Finding, Record
+from ..data.shapes import is_rectangle, rle_box
 from ..data.writers import FORMATS, dataset_folder, usable_dataset, write_into
 from ..progress import progress_bar
 from ..signals import Interrupted, StopRequests
@@ -82,7 +82,7 @@ def _should_replace(dataset: Dataset, asked: bool) -> bool:
     if dataset.semantic or not objects:
         raise ValueError(f"{dataset.source} has no boxes of objects to make masks from")
     masked = [annotation for annotation in objects if "segmentation" in annotation]
-    rectangles = sum(map(_is_rectangle, masked))
+    rectangles = sum(is_rectangle(annotation["segmentation"]) for annotation in masked)
     if asked or not masked:
         return asked
     if rectangles == len(masked):  # LabelMe, QuPath and some COCO files hold their boxes so.
@@ -94,14 +94,6 @@ def _should_replace(dataset: Dataset, asked: bool) -> bool:
         )
     logger.info("%d objects keep the masks that they have; --replace makes new ones", len(masked))
     return False
-
-
-def _is_rectangle(annotation: Annotation) -> bool:
-    polygons = annotation["segmentation"]
-    if isinstance(polygons, dict) or len(polygons) != 1:
-        return False
-    points = set(zip(polygons[0][::2], polygons[0][1::2], strict=True))
-    return len(points) == 4 and all(len(set(side)) == 2 for side in zip(*points, strict=True))
 
 
 class _Labelling:

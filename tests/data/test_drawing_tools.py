@@ -221,7 +221,8 @@ def test_two_uploads_of_one_name_do_not_share_an_image(tmp_path):
 def test_what_label_studio_imported_from_coco_comes_back_as_it_was(tmp_path):
     image(tmp_path / "a.jpg")
     other_part = result("polygon", points=[[20, 0], [30, 0], [30, 40]])
-    boxes = [result("rectangle", x=0, y=0, width=width, height=40) for width in (30, 11)]
+    boxes = [result("rectangle", x=0, y=0, width=width, height=40) for width in (60, 11)]
+    boxes = [box | {"from_name": "label_rectangles"} for box in boxes]
     save(tmp_path / "p.json", [task("a.jpg", boxes[0], TRIANGLE, other_part, boxes[1], TRIANGLE)])
     assert described(read_dataset(tmp_path)) == [("cat", 0, 0, 30, 20), ("cat", 0, 0, 10, 20)]
 

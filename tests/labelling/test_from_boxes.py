@@ -103,10 +103,11 @@ def test_masks_are_kept_and_failures_are_named(bright, tmp_path):
     assert len(kept["segmentation"][0]) == 6 and "segmentation" not in empty and done.masks == 1
 
 
-def test_rectangles_count_as_boxes_and_real_masks_do_not(bright, tmp_path):
+def test_rectangles_count_as_boxes_and_real_masks_do_not(bright, tmp_path, panet):
     truth = discs(tmp_path / "boxes", [(30, 40, 20)])
     box = {"label": "disc", "shape_type": "rectangle", "points": [[10, 20], [50, 60]]}
     save(tmp_path / "boxes/0.json", {"shapes": [box]})
+    assert "`panet label`" in panet("check", tmp_path / "boxes").out
     label_dataset(tmp_path / "boxes", tmp_path / "masks", "labelme", model=bright)
     assert overlaps(tmp_path / "masks", truth).min() > 0.95
     with pytest.raises(ValueError, match="has a mask already"):

@@ -1,6 +1,5 @@
 """Label Studio's JSON and JSON-MIN exports. Coordinates are percentages of the image's size."""
 
-import itertools
 import os
 import re
 from collections import Counter, defaultdict
@@ -33,8 +32,11 @@ _GEOMETRY = {"points", "rle", "x", "imageDataURL", "vertices"}
 
 
 def is_label_studio(path: Path) -> bool:
-    labels = rb'"(polygon|brush|rectangle|ellipse)labels"|"from_name"\s*:'
-    return has_pattern(path, labels) and has_pattern(path, rb'"(original_width|result)"\s*:')
+    # A plain word is found far faster than a choice of words, so those tests come first.
+    if has_pattern(path, b'"from_name"') and has_pattern(path, rb'"result"\s*:\s*\['):
+        return True
+    labels = rb'"(polygon|brush|rectangle|ellipse)labels"'  # JSON-MIN has no results.
+    return has_pattern(path, b'"original_width"') and has_pattern(path, labels)
 
 
 def read_label_studio(path: Path, inventory: Inventory, *, split: str | None = None) -> Dataset:
@@ -58,9 +60,7 @@ def read_label_studio(path: Path, inventory: Inventory, *, split: str | None = N
         with builder.reading(place):
             size = [next(iter(regions), {}).get(f"original_{s}") for s in ("height", "width")]
             record = builder.add_image(file, size=size, split=side)
-            shapes = list(_shapes(drawing, regions, record, place))
-            _group_parts(shapes, builder)
-            drawing.add(record, shapes)
+            drawing.add(record, _shapes(drawing, regions, record, place))
     return drawing.finish()
 
 
@@ -139,6 +139,7 @@ def _regions(task: dict, place: str, builder: DatasetBuilder) -> list[Region] | 
 
 
 def _shapes(drawing: Drawing, regions: list[Region], record: Record, place: str) -> Iterator[Shape]:
+    owner, parts = None, 0  # The last imported box, while the polygons after it lie in it.
     for number, region in enumerate(regions, start=1):
         where = f"{place}, region {number}"
         with drawing.builder.reading(where, objects=1):
@@ -146,10 +147,20 @@ def _shapes(drawing: Drawing, regions: list[Region], record: Record, place: str)
             labels = list(dict.fromkeys(label for own in lists for label in own))
             if labels[1:]:
                 raise ValueError(f"it has several labels, {labels}")
-            if geometry := _geometry(region, record):
-                yield Shape(labels[0] if labels else None, where, **geometry)
-            else:
+            if not (geometry := _geometry(region, record)):
                 drawing.leave_out(where)
+                continue
+            shape = Shape(labels[0] if labels else None, where, **geometry)
+            if _is_imported_box(region):
+                shape.group, owner, parts = number, shape, 0
+            elif owner and _is_part(shape, owner):
+                shape.group, parts = owner.group, parts + 1
+                if parts == 2:
+                    message = "Polygons in one imported box were read as parts of one object"
+                    drawing.builder.report("repair", message, owner.where)
+            else:
+                owner = None
+            yield shape
 
 
 def _geometry(region: Region, record: Record) -> dict[str, Any]:
@@ -176,23 +187,13 @@ def _geometry(region: Region, record: Record) -> dict[str, Any]:
     return {}
 
 
-def _group_parts(shapes: list[Shape], builder: DatasetBuilder) -> None:
-    """Label Studio imports a COCO object as its box and then a polygon for each of its parts."""
-    starts = [index for index, shape in enumerate(shapes) if shape.box is not None]
-    for start, stop in itertools.pairwise([*starts, len(shapes)]):
-        box, parts = shapes[start], []
-        near, far = np.reshape(box.box, (2, 2))  # type: ignore[arg-type]
-        slack = 0.05 * (far - near) + 1
-        for shape in shapes[start + 1 : stop]:
-            if shape.label != box.label or not isinstance(shape.mask, list) or not shape.mask:
-                break
-            parts.append(shape)
-            points = np.concatenate([part.mask for part in parts]).reshape(-1, 2)
-            if (np.abs([points.min(0) - near, points.max(0) - far]) <= slack).all():
-                for member in (box, *parts):
-                    member.group = start
-            elif (points < near - slack).any() or (points > far + slack).any():
-                break
-        if parts[1:] and parts[1].group == start:
-            message = "Polygons that follow a box and fill it were read as parts of one object"
-            builder.report("repair", message, box.where)
+def _is_imported_box(region: Region) -> bool:
+    """Label Studio's importer turns a COCO object into a box and a polygon for each part."""
+    return str(region.get("from_name")).endswith("_rectangles")
+
+
+def _is_part(shape: Shape, owner: Shape) -> bool:
+    if not (owner.box and shape.label == owner.label and type(shape.mask) is list and shape.mask):
+        return False
+    centre = np.reshape(shape.mask, (-1, 2)).mean(0)
+    return bool((centre >= owner.box[:2]).all() and (centre <= owner.box[2:]).all())
