@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import cv2
 import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import DatasetFromList
@@ -18,6 +19,7 @@ from ..choices import one_of
 from .augment import Mosaic
 from .dataset import Dataset, Record
 from .mapper import RecordMapper, resizes_later
+from .prefetch import usable_cores
 
 __all__ = ["evaluation_loader", "learnable_records", "training_loader"]
 
@@ -96,21 +98,25 @@ class _Batches:
             yield list(keys[comm.get_rank() :: comm.get_world_size()])
 
 
-def _leave_process_group(_: int) -> None:
-    """Ctrl-C must reach the trainer alone, which still needs its workers to finish the step."""
+def _start_worker(_: int) -> None:
+    cv2.setNumThreads(0)  # The workers are the parallelism.
+    # Ctrl-C must reach the trainer alone, which still needs its workers to finish the step.
     if hasattr(os, "setpgrp"):
         os.setpgrp()
 
 
 def _loader(cfg: CfgNode, items: Any, batches: Any) -> DataLoader:
     # On the CPU, workers only take cores from the model.
-    spare = (os.cpu_count() or 1) - (2 if cfg.MODEL.DEVICE == "cpu" else 1)
+    spare = usable_cores() - (2 if cfg.MODEL.DEVICE == "cpu" else 1)
+    workers = max(min(cfg.DATALOADER.NUM_WORKERS, spare), 0)
     return DataLoader(
         items,
         batch_sampler=batches,
-        num_workers=max(min(cfg.DATALOADER.NUM_WORKERS, spare), 0),
+        num_workers=workers,
         collate_fn=list,
-        worker_init_fn=_leave_process_group,
+        worker_init_fn=_start_worker,
+        # A thread then takes each batch from its worker, and a step's upload does not block.
+        pin_memory=bool(workers) and cfg.MODEL.DEVICE.startswith("cuda"),
     )
 
 

@@ -10,11 +10,13 @@ from detectron2.modeling import GeneralizedRCNN, detector_postprocess
 from torch import nn
 
 from ..data.augment import ResizeToFit
-from ..data.channels import in_threes, select_channels
+from ..data.channels import select_channels
 from ..data.mapper import to_model_format
 from ..fast.precision import autocast
-from ..masks.paste import paste_as_rle
+from ..layers.stand_ins import stock_type
+from ..masks.paste import paste_as_rle, rles_from_edges
 from ..masks.rle import Rle, from_bitmap, from_label_map
+from . import device
 from .tta import PANetWithTTA
 
 __all__ = [
@@ -42,36 +44,54 @@ def model_channels(cfg: CfgNode, pixels: np.ndarray, file_name: str | None = Non
     return select_channels(pixels, cfg.INPUT.CHANNELS, len(cfg.MODEL.PIXEL_MEAN), file_name)
 
 
-def model_input(cfg: CfgNode, pixels: np.ndarray, file_name: str | None = None) -> dict[str, Any]:
-    """An image as it is read, at the test size and as detectron2's models take it."""
+def model_input(
+    cfg: CfgNode, pixels: np.ndarray, file_name: str | None = None, *, for_run_model: bool = False
+) -> dict[str, Any]:
+    """An image as it is read, at the test size and as detectron2's models take it.
+
+    Args:
+        for_run_model: leave the resizing to :func:`run_model`, if that has a GPU for it.
+    """
     pixels = model_channels(cfg, pixels, file_name)
-    # Test-time augmentation makes its own sizes from the original.
-    short = 0 if cfg.TEST.AUG.ENABLED else cfg.INPUT.MIN_SIZE_TEST
-    resize = ResizeToFit([short, short], cfg.INPUT.MAX_SIZE_TEST).get_transform(pixels)
-    image = to_model_format(in_threes(resize.apply_image, pixels), cfg.INPUT.FORMAT)
-    item = {"image": image, "height": len(pixels), "width": pixels.shape[1]}
+    height, width = size = pixels.shape[:2]
+    item: dict[str, Any] = {"height": height, "width": width}
+    if not cfg.TEST.AUG.ENABLED:  # That makes its own sizes from the original.
+        if short := cfg.INPUT.MIN_SIZE_TEST:
+            resize = ResizeToFit([short, short], cfg.INPUT.MAX_SIZE_TEST).get_transform(pixels)
+            size = resize.new_h, resize.new_w
+        if for_run_model and device.has_gpu(cfg) and device.can_resize((height, width), size):
+            item["resize_to"] = size
+        else:
+            pixels = device.resized_on_host(pixels, size)
+    item["image"] = to_model_format(pixels, cfg.INPUT.FORMAT)
     return item | ({"file_name": file_name} if file_name else {})
 
 
 @torch.no_grad()
 def run_model(model: Any, cfg: CfgNode, inputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The model's outputs in each image's own coordinates.
+    """The model's outputs in each image's own coordinates, with the instances on the CPU.
 
     An R-CNN's masks are not pasted into full-size bitmaps. They stay as its mask head made them,
     (R, M, M) probabilities inside each box, in the field ``mask_grids``.
     """
+    place = torch.device(cfg.MODEL.DEVICE)
+    inputs = [device.uploaded(item, place) for item in inputs]
     with autocast(cfg, training=False):
         if cfg.TEST.AUG.ENABLED:
-            return PANetWithTTA(cfg, model)(inputs)
-        if type(model) is not GeneralizedRCNN:
-            return model(inputs)
+            return device.on_host(PANetWithTTA(cfg, model)(inputs), place)
+        if stock_type(model) is not GeneralizedRCNN:
+            return device.on_host(model(inputs), place)
         found = model.inference(inputs, do_postprocess=False)
+    sizes = [(item["height"], item["width"]) for item in inputs]
     for instances in found:
         if instances.has("pred_masks"):
             instances.mask_grids = instances.get_fields().pop("pred_masks")[:, 0].float()
+    if device.has_gpu(cfg):
+        device.add_mask_edges(found, sizes)
+    outputs = device.on_host([{"instances": instances} for instances in found], place)
     return [
-        {"instances": detector_postprocess(instances, item["height"], item["width"])}
-        for instances, item in zip(found, inputs, strict=True)
+        {"instances": detector_postprocess(output["instances"], *size)}
+        for output, size in zip(outputs, sizes, strict=True)
     ]
 
 
@@ -84,16 +104,12 @@ def class_areas(labels: np.ndarray) -> list[Detection]:
     return areas
 
 
-def _label_map(output: dict[str, Any]) -> np.ndarray:
-    # On the CPU, ``max`` finds the index several times faster than ``argmax``.
-    return output["sem_seg"].max(0).indices.to(torch.int16).cpu().numpy()
-
-
 def to_detections(output: dict[str, Any]) -> list[Detection]:
+    """One of :func:`run_model`'s outputs as records. What it held only for this is taken out."""
     if "instances" not in output:
-        return class_areas(_label_map(output))
-    instances, size = output["instances"].to("cpu"), output["instances"].image_size
-    boxes = instances.pred_boxes.tensor.float().numpy()
+        return class_areas(output.pop("labels").numpy())
+    instances, size = output["instances"], output["instances"].image_size
+    boxes = instances.pred_boxes.tensor.numpy()
     detections: list[Detection] = [
         {"class_index": index, "score": score, "bbox": [x0, y0, x1 - x0, y1 - y0]}
         for index, score, (x0, y0, x1, y1) in zip(
@@ -101,7 +117,10 @@ def to_detections(output: dict[str, Any]) -> list[Detection]:
         )
     ]
     rles = []
-    if instances.has("mask_grids"):
+    if instances.has("mask_edges"):
+        edges = instances.get_fields().pop("mask_edges").numpy()
+        rles = rles_from_edges(edges, instances.mask_grids.numpy(), boxes, *size)
+    elif instances.has("mask_grids"):
         rles = paste_as_rle(instances.mask_grids.numpy(), boxes, *size)
     elif instances.has("pred_masks"):
         rles = [from_bitmap(mask) for mask in instances.pred_masks.numpy()]
@@ -109,7 +128,7 @@ def to_detections(output: dict[str, Any]) -> list[Detection]:
         if rles:
             detection["segmentation"] = rles[number]
         if instances.has("pred_keypoints"):
-            points = instances.pred_keypoints[number].float().numpy() - [0.5, 0.5, 0]
+            points = instances.pred_keypoints[number].numpy() - [0.5, 0.5, 0]
             detection["keypoints"] = points.ravel().tolist()
     return detections
 

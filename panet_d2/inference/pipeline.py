@@ -25,7 +25,7 @@ __all__ = ["Pipeline", "Result"]
 
 logger = logging.getLogger(__name__)
 # What a batch holds when TEST.BATCH_SIZE is 0. A CPU's caches are best served by small ones.
-_BATCH_PIXELS = {"cpu": 1, "accelerator": 8 * 800 * 1344}
+_BATCH_PIXELS = {"cpu": 300_000, "accelerator": 8 * 800 * 1344}
 _LARGEST_BATCH = 32
 _BATCHES_HELD = 4  # How many batches' worth may wait for others of their own size.
 
@@ -83,14 +83,15 @@ class Pipeline:
         """A result for each frame, in order, in bounded memory.
 
         Args:
-            ahead: draw and prepare the next frames on other threads.
+            ahead: draw and prepare the next frames on other threads. Without it, no frame waits for
+                later ones either, unless ``TEST.BATCH_SIZE`` asks for that.
             outputs: keep the model's own outputs, which may be large.
         """
         tiles = map_ahead(
             self._prepare, self._cut(frames), self.threads * ahead, lambda tile: tile.held_bytes
         )
         joiner = JoinedAreas if family_of(self.cfg).semantic else JoinedObjects
-        for tile in self._in_batches(tiles, outputs):
+        for tile in self._in_batches(tiles, outputs, ahead or self.cfg.TEST.BATCH_SIZE > 0):
             frame, boxes = tile.frame, tile.all_boxes
             if len(boxes) == 1:
                 yield Result(frame, tile.detections, tile.output)
@@ -117,36 +118,38 @@ class Pipeline:
         frame, (x0, y0, x1, y1) = tile.frame, tile.box
         try:
             if not frame.error:
-                tile.input = model_input(self.cfg, frame.pixels[y0:y1, x0:x1], frame.file_name)
+                pixels = frame.pixels[y0:y1, x0:x1]
+                tile.input = model_input(self.cfg, pixels, frame.file_name, for_run_model=True)
                 if len(tile.all_boxes) > 1:  # What a model looks up by name is of the whole image.
                     tile.input.pop("file_name", None)
         except Exception as error:
             frame.error = error
         return tile
 
-    def _in_batches(self, tiles: Iterator[_Tile], outputs: bool) -> Iterator[_Tile]:
+    def _in_batches(self, tiles: Iterator[_Tile], outputs: bool, patient: bool) -> Iterator[_Tile]:
         """Each tile once it has run. The oldest runs when its batch is full, or too much waits."""
         waiting: deque[_Tile] = deque()
         ended = False
         while waiting or not ended:
             if waiting and waiting[0].input is None:
                 yield waiting.popleft()
-            elif waiting and (batch := self._due_batch(waiting, ended)):
+            elif waiting and (batch := self._due_batch(waiting, ended, patient)):
                 self._run(batch, outputs)
             elif tile := next(tiles, None):
                 waiting.append(tile)
             else:
                 ended = True
 
-    def _due_batch(self, waiting: deque[_Tile], ended: bool) -> list[_Tile]:
+    def _due_batch(self, waiting: deque[_Tile], ended: bool, patient: bool) -> list[_Tile]:
         shape, size = self._padded_shape(waiting[0]), self._batch_size(waiting[0])
         alike = [tile for tile in waiting if self._padded_shape(tile) == shape]
         crowded = len(waiting) >= _BATCHES_HELD * size
         crowded |= sum(tile.held_bytes for tile in waiting) > BYTES_AHEAD
+        ended |= not patient and waiting[-1].box == waiting[-1].all_boxes[-1]
         return alike[:size] if ended or crowded or len(alike) >= size else []
 
     def _padded_shape(self, tile: _Tile) -> list[int]:
-        sides = tile.input["image"].shape[1:] if tile.input else ()
+        sides = tile.input.get("resize_to", tile.input["image"].shape[1:]) if tile.input else ()
         return [-(-side // self._padding) * self._padding for side in sides]
 
     def _batch_size(self, tile: _Tile) -> int:

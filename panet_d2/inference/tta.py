@@ -8,6 +8,8 @@ from detectron2.modeling import GeneralizedRCNN, GeneralizedRCNNWithTTA
 from detectron2.structures import Boxes, Instances, pairwise_iou
 from torch import Tensor, nn
 
+from ..layers.stand_ins import stock_type
+
 __all__ = ["PANetWithTTA"]
 
 # The authors test at 600 to 1200 a model whose own test size is 1000.
@@ -22,7 +24,8 @@ class PANetWithTTA(GeneralizedRCNNWithTTA):
     """
 
     def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
-        if type(model) is not GeneralizedRCNN or cfg.MODEL.KEYPOINT_ON or cfg.MODEL.LOAD_PROPOSALS:
+        unsupported = cfg.MODEL.KEYPOINT_ON or cfg.MODEL.LOAD_PROPOSALS
+        if stock_type(model) is not GeneralizedRCNN or unsupported:
             raise ValueError(
                 "Test-time augmentation needs a GeneralizedRCNN with boxes or masks only"
             )

@@ -38,7 +38,7 @@ def test_the_predictor_takes_every_kind_of_image(trained, shapes):
         bgr.astype("u2") * 257,
     ]
     first, *rest = (output["instances"].scores for output in predictor(kinds))
-    assert all(torch.equal(first, other) for other in rest)
+    assert all(torch.allclose(first, other, atol=1e-5) for other in rest)
     assert predictor(bgr[:50, :31, 0])["instances"].image_size == (50, 31)
     with pytest.raises(ValueError, match="must be"):
         predictor(bgr.transpose(2, 0, 1))

@@ -98,6 +98,12 @@ def test_a_long_input_is_never_held_whole(trained):
     assert threading.active_count() <= before + 1  # tqdm may start one.
 
 
+def test_a_cameras_frame_is_answered_before_the_next_is_taken(trained, batches):
+    camera = iter([frame.pixels for frame in frames([(96, 128)] * 3)])
+    next(Predictor(trained).stream(camera))
+    assert len(Predictor(trained)(list(camera))) == 2 and batches == [1, 2]
+
+
 def test_large_results_are_made_one_ahead(monkeypatch):
     monkeypatch.setattr(prefetch, "BYTES_AHEAD", 100)
     for size, most in ((1000, 1), (1, 8)):
@@ -111,7 +117,10 @@ def test_large_results_are_made_one_ahead(monkeypatch):
 
 
 def test_the_predictor_takes_folders_videos_tensors_and_batches(trained, shapes, tmp_path):
-    predictor, paths = Predictor(trained, threshold=0.5), sorted(shapes.glob("*.jpg"))
+    predictor, paths = (
+        Predictor(trained, ["TEST.BATCH_SIZE", 1], threshold=0.5),
+        sorted(shapes.glob("*.jpg")),
+    )
     bgr = np.stack([cv2.imread(path) for path in paths])
     rgb = torch.from_numpy(bgr).flip(3).permute(0, 3, 1, 2)
     clip = cv2.VideoWriter(tmp_path / "clip.avi", cv2.VideoWriter.fourcc(*"FFV1"), 12, (128, 96))
