@@ -14,6 +14,7 @@ from ..config import flatten
 from ..data.dataset import Dataset
 from ..data.semantic import as_task
 from ..evaluation.cityscapes import follows_cityscapes
+from ..evaluation.errors import image_errors
 from ..evaluation.loop import detect_all
 from ..evaluation.matching import counted_detections
 from ..evaluation.results import read_results
@@ -26,7 +27,6 @@ from ..plan.fit import room_for_objects
 from ..progress import progress_bar
 from ..training.run_folder import RunFolder
 from ..weights.checkpoint import read_checkpoint
-from .errors import image_errors
 from .inspection import level_shares, measure_costs
 from .intervals import difference
 from .resampling import Resampled, bootstrap_weights, resampled_scores

@@ -18,6 +18,7 @@ from ..data.inputs import Frame
 from ..data.prefetch import BYTES_AHEAD, map_ahead, usable_cores
 from ..modeling.families import family_of
 from ..progress import progress_bar
+from .counting import suppress_duplicates
 from .detections import Detection, model_input, run_model, to_detections
 from .tiling import Box, JoinedAreas, JoinedObjects, tiles_of
 
@@ -67,6 +68,10 @@ class Pipeline:
     def __init__(self, model: nn.Module, cfg: CfgNode) -> None:
         if cfg.TEST.BATCH_SIZE < 0:
             raise ValueError(f"TEST.BATCH_SIZE is {cfg.TEST.BATCH_SIZE}; give 1 or more, or 0")
+        if not 0 <= cfg.TEST.MASK_NMS_THRESH < 1:
+            raise ValueError(
+                f"TEST.MASK_NMS_THRESH is {cfg.TEST.MASK_NMS_THRESH}; give an IoU under 1, or 0"
+            )
         tiles_of((1, 1), cfg.TEST.TILE.SIZE, cfg.TEST.TILE.OVERLAP)  # It refuses bad settings.
         self.model, self.cfg = model, cfg
         on_cpu = torch.device(cfg.MODEL.DEVICE).type == "cpu"
@@ -165,7 +170,7 @@ class Pipeline:
         try:
             inputs = [tile.input for tile in batch if tile.input]
             for tile, output in zip(batch, run_model(self.model, self.cfg, inputs), strict=True):
-                tile.detections = to_detections(output)
+                tile.detections = self._records(output)
                 tile.output = output if outputs else None
         except Exception as error:  # An odd image can make a model raise almost anything.
             if len(batch) == 1:
@@ -181,3 +186,13 @@ class Pipeline:
         # Out here, the failed attempt's tensors have been freed.
         self._run(batch[: len(batch) // 2], outputs)
         self._run(batch[len(batch) // 2 :], outputs)
+
+    def _records(self, output: dict[str, Any]) -> list[Detection]:
+        """The output's instances stay in step with the records."""
+        detections, overlap = to_detections(output), self.cfg.TEST.MASK_NMS_THRESH
+        if overlap and "instances" in output and detections and "segmentation" in detections[0]:
+            order = suppress_duplicates(detections, overlap)
+            detections = [detections[place] for place in order]
+            output["instances"] = output["instances"][torch.tensor(order)]
+            output["instances"].scores = torch.tensor([d["score"] for d in detections])
+        return detections

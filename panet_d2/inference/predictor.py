@@ -5,6 +5,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode
 from detectron2.data.catalog import Metadata
 
@@ -57,6 +58,7 @@ class Predictor:
         if self.family.threshold_key in settings:
             threshold = attrgetter(self.family.threshold_key)(self.cfg)
         self.thresholds = thresholds_of(self.card, threshold)
+        self.threshold = threshold
         self.pipeline = Pipeline(self.model, self.cfg)
 
     def __call__(self, source: Source) -> Any:
@@ -103,12 +105,12 @@ class Predictor:
         return [detections[place] for place in reaching(detections, self.thresholds)]
 
     def _as_given(self, result: Result) -> Result:
-        """A model that validation chose no thresholds for gives all that detectron2 would."""
+        """With no thresholds from validation or the user, all stay, as in detectron2."""
         frame, detections, output = result
-        if not self.card.thresholds:
+        if self.threshold is None and not self.card.thresholds:
             return result
         if output:
-            kept = reaching(detections, self.thresholds)
+            kept = torch.tensor(reaching(detections, self.thresholds), dtype=torch.long)
             output = output | {"instances": output["instances"][kept]}
         return Result(frame, self._objects(detections), output)
 

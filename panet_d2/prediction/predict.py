@@ -166,10 +166,12 @@ class _Job:
         names = self.predictor.classes
         found = [d for d in detections if names[d["class_index"]] in self._wanted]
         objects = [found[place] for place in reaching(found, self.predictor.thresholds)]
+        # Scoring needs the detections of low scores too, unless the user has set the threshold.
+        results = found if self.predictor.threshold is None else objects
         try:
             with self._sink.frame():
                 for name, write in self._writers.items():
-                    write(frame, found if name == "results" else objects)  # Scoring needs them all.
+                    write(frame, results if name == "results" else objects)
         except Exception as error:
             if is_disk_full(error):
                 self.stop = error

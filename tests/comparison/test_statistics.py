@@ -9,12 +9,12 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from panet_d2 import read_dataset
-from panet_d2.comparison.errors import image_errors
 from panet_d2.comparison.intervals import difference
 from panet_d2.comparison.resampling import bootstrap_weights, resampled_scores
 from panet_d2.data.dataset import Dataset, annotation_area
 from panet_d2.data.synthetic import generate_shapes
 from panet_d2.evaluation import scoring
+from panet_d2.evaluation.errors import image_errors
 from panet_d2.evaluation.matching import match_detections
 from panet_d2.inference.overlay import labels_as_detections
 from panet_d2.masks.rle import from_bitmap
