@@ -2,19 +2,36 @@
 
 import torch
 import torch.nn.functional as F
+from detectron2.layers import cat
 from detectron2.modeling import FPN
 from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem, BottleneckBlock
 from torch import Tensor, nn
 
 from ..modeling import PAFPN
-from .layers import FastConv2d, is_eager
+from .layers import FastConv2d, is_eager, runs_in_pieces
 from .private import is_watched
 
 __all__ = ["REPLACEMENTS", "can_replace"]
 
+_STEM_PIXELS_AT_ONCE = 1 << 17
+
 
 class FastStem(BasicStem):
     def forward(self, x: Tensor) -> Tensor:
+        conv = self.conv1
+        usual = (conv.kernel_size, conv.stride, conv.padding) == ((7, 7), (2, 2), (3, 3))
+        if not (usual and runs_in_pieces(conv, x) and conv.unfolded_norm is None):
+            return self._whole(x)
+        # In bands, since the full map between the conv and the pooling is too large to come cheap.
+        band = max(_STEM_PIXELS_AT_ONCE // (len(x) * x.shape[3]) // 4, 16) * 4
+        parts = []
+        for top in range(0, x.shape[2], band):
+            above = min(top, 8)  # An output reaches 5 rows up and 2 down from its own 4.
+            part = self._whole(x[:, :, top - above : top + band + 2])
+            parts.append(part[:, :, above // 4 :][:, :, : band // 4])
+        return cat(parts, dim=2)
+
+    def _whole(self, x: Tensor) -> Tensor:
         return F.max_pool2d(self.conv1(x, relu=True), kernel_size=3, stride=2, padding=1)
 
 
@@ -27,7 +44,7 @@ class _FastBlock(nn.Module):
         """``reuse`` allows the result to overwrite ``x``."""
         *inner, last = (conv for name, conv in self.named_children() if name.startswith("conv"))
         residual = x if self.shortcut is None else self.shortcut(x)
-        reuse = reuse if self.shortcut is None else not is_watched(self.shortcut)
+        reuse = reuse if self.shortcut is None else is_eager() and not is_watched(self.shortcut)
         for conv in inner:
             x = conv(x, relu=True)
         return last(x, relu=True, residual=residual, reuse=reuse)

@@ -11,30 +11,44 @@ from torch import Tensor, nn
 from ..modeling.panet.box_head import NormedLinear
 from .cpu.group_norm import group_norm_
 from .cpu.winograd import best_tile, winograd_conv
-from .private import OneDNN, onednn, write_count
+from .private import OneDNN, is_watched, onednn, write_count
 
-__all__ = ["REPLACEMENTS", "FastConv2d", "is_eager"]
+__all__ = ["REPLACEMENTS", "FastConv2d", "is_eager", "onednn_for", "runs_in_pieces"]
 
 
 def is_eager() -> bool:
     return not (torch.jit.is_tracing() or torch.compiler.is_compiling())
 
 
-def _onednn_for(x: Tensor) -> OneDNN | None:
-    plain_float = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return onednn() if x.is_cpu and plain_float and is_eager() and x.numel() > 0 else None
+def onednn_for(x: Tensor) -> OneDNN | None:
+    """oneDNN's fused operators, if they can take this input."""
+    if not (is_eager() and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0):
+        return None
+    return None if torch.is_autocast_enabled("cpu") else onednn()
 
 
 class _FastConv(nn.Conv2d):
     """Channels-last, with frozen BN folded in and the fastest kernel for the shape."""
 
     norm: Any
+    use_kernels = True
     _cache: dict[str, tuple[tuple, Any]] | None = None
+
+    @property
+    def geometry(self) -> tuple:
+        return self.padding, self.stride, self.dilation, self.groups
+
+    @property
+    def is_ordinary_3x3(self) -> bool:
+        usual = self.geometry == ((1, 1), (1, 1), (1, 1), 1) and self.padding_mode == "zeros"
+        return usual and self.kernel_size == (3, 3)
 
     def _cached(self, name: str, sources: list[Tensor], make: Callable[[], Any]) -> Any:
         """``make()``, again only once one of ``sources`` is written to, moved or replaced."""
         if not is_eager() or torch.is_inference_mode_enabled():
             return make()
+        if self.weight.is_cuda and torch.cuda.is_current_stream_capturing():
+            return make()  # A graph must read the weights themselves: it outlives the cache.
         self._cache = self._cache or {}
         key = tuple((tensor.data_ptr(), write_count(tensor), tensor.dtype) for tensor in sources)
         if name not in self._cache or self._cache[name][0] != key:
@@ -46,7 +60,20 @@ class _FastConv(nn.Conv2d):
         self._cache = None
         return super().train(mode)
 
-    def _folded(self) -> tuple[Tensor, Tensor | None]:
+    def _norm_folds(self) -> bool:
+        norm: Any = getattr(self, "norm", None)
+        if type(norm) is nn.BatchNorm2d and not (norm.training or torch.is_grad_enabled()):
+            return norm.affine and norm.track_running_stats
+        return type(norm) is FrozenBatchNorm2d
+
+    @property
+    def unfolded_norm(self) -> Any:
+        return None if self._norm_folds() else getattr(self, "norm", None)
+
+    def folded(self) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias, with a norm of fixed statistics folded in."""
+        if not self._norm_folds():
+            return self.weight, self.bias
         norm = self.norm
         statistics = [norm.weight, norm.bias, norm.running_mean, norm.running_var]
 
@@ -56,69 +83,87 @@ class _FastConv(nn.Conv2d):
 
         scale, shift = self._cached("affine", statistics, affine)
         bias = shift if self.bias is None else shift + self.bias * scale.flatten()
+        return self.weight * scale, bias
+
+    def _weights_for(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """For inference on a GPU, they are kept folded and in the precision of the pass."""
         # On the CPU a second copy of the weights would cost more in memory than it saves in time.
-        if self.training or self.weight.is_cpu or torch.is_grad_enabled():
-            return self.weight * scale, bias
-        return self._cached("weight", [self.weight, *statistics], lambda: self.weight * scale), bias
+        if x.is_cpu or self.training or torch.is_grad_enabled() or not is_eager():
+            return self.folded()
+        mixed = x.is_cuda and torch.is_autocast_enabled("cuda")
+        dtype = torch.get_autocast_dtype("cuda") if mixed else self.weight.dtype
+        return self._cached(
+            f"{dtype}, folded: {self._norm_folds()}",
+            [*self.parameters(), *self.buffers()],
+            lambda: tuple(None if part is None else part.to(dtype) for part in self.folded()),
+        )
+
+    def _ends_in_relu(self) -> bool:
+        activation = getattr(self, "activation", None)
+        return type(activation) is nn.ReLU or activation is F.relu
+
+    def finish(
+        self,
+        y: Tensor,
+        bias: Tensor | None = None,
+        relu: bool = False,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """The steps after the convolution, in place: bias, norm, activation, residual, ReLU."""
+        norm, activation = self.unfolded_norm, getattr(self, "activation", None)
+        if residual is None and self._ends_in_relu():
+            activation, relu = None, True
+        y = y if bias is None else y.add_(bias[:, None, None])
+        if type(norm) is nn.GroupNorm and norm.affine:
+            if activation is None and residual is None:
+                return self._group_norm(y, norm, relu)
+            y = self._group_norm(y, norm, relu=False)
+        elif norm is not None:
+            y = norm(y)
+        y = y if activation is None else activation(y)
+        y = y if residual is None else y.add_(residual)
+        return y.relu_() if relu else y
+
+    def _group_norm(self, y: Tensor, norm: nn.GroupNorm, relu: bool) -> Tensor:
+        if onednn_for(y):
+            return group_norm_(y, norm, relu)
+        # KERNEL
+        if y.is_cuda and y.dtype == torch.bfloat16:
+            # Autocast would go to float32 and back; the kernel sums in float32 either way.
+            with torch.autocast("cuda", enabled=False):
+                affine = norm.weight.to(y.dtype), norm.bias.to(y.dtype)
+                y = F.group_norm(y, norm.num_groups, *affine, norm.eps)
+        else:
+            y = norm(y)
+        return y.relu_() if relu else y
 
     def forward(
         self, x: Tensor, *, relu: bool = False, residual: Tensor | None = None, reuse: bool = False
     ) -> Tensor:
         """The stock result, plus ``residual`` if given, through a ReLU if asked.
 
-        ``reuse`` allows the result to overwrite ``residual``.
+        ``reuse`` allows the result to overwrite ``residual``, or without one, ``x``.
         """
         if self.padding_mode != "zeros" or x.dim() != 4:  # Never so in a residual block.
             return super().forward(x)
-        weight, bias = self.weight, self.bias
-        norm: Any = getattr(self, "norm", None)
-        activation = getattr(self, "activation", None)
-        at_rest = type(norm) is nn.BatchNorm2d and not (norm.training or torch.is_grad_enabled())
-        if type(norm) is FrozenBatchNorm2d or (
-            at_rest and norm.affine and norm.track_running_stats
-        ):
-            (weight, bias), norm = self._folded(), None
-        if residual is None and (type(activation) is nn.ReLU or activation is F.relu):
-            activation, relu = None, True
-
-        def finish(y: Tensor, bias: Tensor | None = None) -> Tensor:
-            y = y if bias is None else y.add_(bias[:, None, None])
-            if type(norm) is nn.GroupNorm and norm.affine and _onednn_for(y):
-                if activation is None and residual is None:
-                    return group_norm_(y, norm, relu)
-                y = group_norm_(y, norm, relu=False)
-            elif (
-                type(norm) is nn.GroupNorm
-                and norm.affine
-                and y.dtype == torch.bfloat16
-                and y.is_cuda
-            ):
-                # Autocast would go to float32 and back; the kernel sums in float32 either way.
-                with torch.autocast("cuda", enabled=False):
-                    affine = norm.weight.to(y.dtype), norm.bias.to(y.dtype)
-                    y = F.group_norm(y, norm.num_groups, *affine, norm.eps)
-            elif norm is not None:
-                y = norm(y)
-            y = y if activation is None else activation(y)
-            y = y if residual is None else y.add_(residual)
-            return y.relu_() if relu else y
-
+        (weight, bias), norm = self._weights_for(x), self.unfolded_norm
         x = x.contiguous(memory_format=torch.channels_last)
-        geometry = (self.padding, self.stride, self.dilation, self.groups)
-        if (library := _onednn_for(x)) and not isinstance(self.padding, str):
-            ordinary = self.kernel_size == (3, 3) and geometry == ((1, 1), (1, 1), (1, 1), 1)
-            if tile := ordinary and best_tile(x.shape, self.out_channels):
-                if residual is None and (norm is None or type(norm) is nn.GroupNorm):
-                    return winograd_conv(x, weight, tile, lambda y: finish(y, bias))
-                return finish(winograd_conv(x, weight, tile), bias)
-            if norm is None and activation is None and not torch.is_grad_enabled():
-                if residual is None:
-                    return library.conv(x, weight, bias, geometry, relu)
-                total = residual.to(memory_format=torch.channels_last, copy=not reuse)
-                return library.add_conv_(total, x, weight, bias, geometry, relu)
-        return finish(
-            F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
-        )
+        library = None if isinstance(self.padding, str) else onednn_for(x)
+        if library and (tile := self.is_ordinary_3x3 and best_tile(x.shape, self.out_channels)):
+            if residual is None and (norm is None or type(norm) is nn.GroupNorm):
+                return winograd_conv(x, weight, tile, lambda y: self.finish(y, bias, relu), reuse)
+            return self.finish(winograd_conv(x, weight, tile), bias, relu, residual)
+        if not library or torch.is_grad_enabled():
+            y = F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+            return self.finish(y, None, relu, residual)
+        if norm is None and residual is None and self._ends_in_relu():
+            return library.conv(x, weight, bias, self.geometry, relu=True)
+        if norm is not None or getattr(self, "activation", None) is not None:
+            return self.finish(library.conv(x, weight, bias, self.geometry), None, relu, residual)
+        if residual is None:
+            return library.conv(x, weight, bias, self.geometry, relu)
+        total = residual.to(memory_format=torch.channels_last, copy=not reuse)
+        return library.add_conv_(total, x, weight, bias, self.geometry, relu)
 
 
 class FastConv2d(_FastConv, Conv2d):
@@ -129,9 +174,18 @@ class FastTorchConv2d(_FastConv):
     pass
 
 
+def runs_in_pieces(layer: nn.Module, x: Tensor) -> bool:
+    """Whether CPU inference may run this layer on parts of ``x`` with nobody the wiser."""
+    if torch.is_grad_enabled() or not onednn_for(x) or not isinstance(layer, FastConv2d):
+        return False
+    norm = layer.unfolded_norm
+    by_image = norm is None or type(norm) is nn.GroupNorm
+    return by_image and not any(map(is_watched, layer.modules()))
+
+
 class FastLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if (library := _onednn_for(x)) and not torch.is_grad_enabled():
+        if (library := onednn_for(x)) and not torch.is_grad_enabled():
             return library.linear(x, self.weight, self.bias)
         return super().forward(x)
 

@@ -1,52 +1,38 @@
-"""Anchor matching whose time and memory follow the overlaps, not anchors × objects."""
+"""The stock RPN with less work on a CPU."""
 
 import torch
-from detectron2.modeling.proposal_generator import RPN
+from detectron2.modeling.proposal_generator import RPN, StandardRPNHead
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-__all__ = ["REPLACEMENTS", "best_overlaps"]
+from .cpu.matching import best_overlaps
+from .cpu.winograd import Winograd, best_tile
+from .layers import runs_in_pieces
+from .private import is_watched
 
-_PAIRS_AT_ONCE = 1 << 18
-_SMALLEST_BLOCK = 2048
-
-
-def best_overlaps(objects: Boxes, anchors: Boxes) -> tuple[Tensor, Tensor, Tensor]:
-    """Each anchor's best IoU and that object's index, and the anchors that are some object's best.
-
-    Consecutive anchors lie in a band of the image, so each block of them meets few objects.
-    """
-    best, owner = (
-        anchors.tensor.new_zeros(len(anchors)),
-        torch.zeros(len(anchors), dtype=torch.long),
-    )
-    top, candidates = best.new_zeros(len(objects)), []
-    size = max(_PAIRS_AT_ONCE // len(objects), _SMALLEST_BLOCK)
-    for first in range(0, len(anchors), size):
-        block = anchors[first : first + size]
-        _, y0, _, y1 = block.tensor.unbind(1)
-        near = ((objects.tensor[:, 1] < y1.max()) & (objects.tensor[:, 3] > y0.min())).nonzero()[
-            :, 0
-        ]
-        if len(near):
-            overlaps = _iou(objects[near], block)
-            best[first : first + size], nearest = overlaps.max(0)
-            owner[first : first + size] = near[nearest] * (best[first : first + size] > 0)
-            peak = overlaps.amax(1)
-            rising = (peak >= top[near]).logical_and_(peak > 0).nonzero()[:, 0]
-            top[near[rising]] = peak[rising]
-            row, column = (overlaps[rising] == peak[rising, None]).nonzero().unbind(1)
-            candidates.append((near[rising[row]], column + first, peak[rising[row]]))
-    chosen = [anchor[overlap == top[index]] for index, anchor, overlap in candidates]
-    return best, owner, torch.cat([owner[:0], *chosen])
+__all__ = ["REPLACEMENTS"]
 
 
-def _iou(objects: Boxes, anchors: Boxes) -> Tensor:
-    """``pairwise_iou`` to the bit, on contiguous rows, which vectorise."""
-    (a0, b0, a1, b1), (x0, y0, x1, y1) = objects.tensor.T[:, :, None], anchors.tensor.T.contiguous()
-    shared = torch.minimum(a1, x1).sub_(torch.maximum(a0, x0)).clamp_(min=0)
-    shared *= torch.minimum(b1, y1).sub_(torch.maximum(b0, y0)).clamp_(min=0)
-    return shared.div_((objects.area()[:, None] + anchors.area()).sub_(shared))
+class FastRPNHead(StandardRPNHead):
+    """In CPU inference, each band of the hidden map is used up while it is in the cache."""
+
+    def forward(self, features: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        conv, outputs = self.conv, (self.objectness_logits, self.anchor_deltas)
+        usual = runs_in_pieces(conv, features[0]) and conv.is_ordinary_3x3 and conv.norm is None
+        tile = usual and best_tile(features[0].shape, conv.out_channels)
+        if not tile or any(map(is_watched, outputs)):
+            return super().forward(features)
+        hidden = Winograd(conv.weight, tile)
+        logits, deltas = [], []
+        for x in features:
+            logits.append(x.new_empty(len(x), outputs[0].out_channels, *x.shape[2:]))
+            deltas.append(x.new_empty(len(x), outputs[1].out_channels, *x.shape[2:]))
+            x = x.contiguous(memory_format=torch.channels_last)
+            for images, rows, piece in hidden.pieces(x):
+                piece = conv.finish(piece, conv.bias)
+                logits[-1][images, :, rows] = self.objectness_logits(piece)
+                deltas[-1][images, :, rows] = self.anchor_deltas(piece)
+        return logits, deltas
 
 
 class FastRPN(RPN):
@@ -73,4 +59,4 @@ class FastRPN(RPN):
         return labels, matched
 
 
-REPLACEMENTS: dict[type, type] = {RPN: FastRPN}
+REPLACEMENTS: dict[type, type] = {RPN: FastRPN, StandardRPNHead: FastRPNHead}

@@ -12,7 +12,7 @@ import torchvision
 from detectron2.layers import ROIAlign
 from torch import Tensor
 
-__all__ = ["FastROIAlign", "bilinear_taps", "roi_align"]
+__all__ = ["FastROIAlign", "bilinear_taps", "region_extents", "roi_align"]
 
 # With more samples a cell than this, the index table outgrows the maps that it reads.
 _MAX_SAMPLES = 64
@@ -41,6 +41,13 @@ def bilinear_taps(
     return pixels, torch.cat([(low + 1 - point) * share, (point - low) * share], dim=2)
 
 
+def region_extents(rois: Tensor, spatial_scale: float, aligned: bool) -> tuple[Tensor, Tensor]:
+    """Where each of (R, 5) regions starts on a map, and how far it reaches: x and y of each."""
+    corners = rois[:, 1:] * spatial_scale - (0.5 if aligned else 0.0)
+    start, extent = corners[:, :2], corners[:, 2:] - corners[:, :2]
+    return start, extent if aligned else extent.clamp(min=1)
+
+
 def roi_align(
     features: Tensor,
     rois: Tensor,
@@ -59,10 +66,7 @@ def roi_align(
         (R, C, *output_size).
     """
     rois = rois.to(torch.promote_types(features.dtype, torch.float32))
-    corners = rois[:, 1:] * spatial_scale - (0.5 if aligned else 0.0)
-    start, extent = corners[:, :2], corners[:, 2:] - corners[:, :2]
-    if not aligned:
-        extent = extent.clamp(min=1)
+    start, extent = region_extents(rois, spatial_scale, aligned)
     # A strided table would silently take a path several times slower.
     table = features.permute(0, 2, 3, 1).contiguous()
 

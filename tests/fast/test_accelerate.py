@@ -9,7 +9,7 @@ from helpers import DEVICE, batch, take_step, tiny_config
 
 from panet_d2 import Predictor, accelerate, read_dataset
 from panet_d2.evaluation.loop import evaluate
-from panet_d2.fast import heads, layers, private, use_plain_path
+from panet_d2.fast import heads, layers, private, rpn, use_plain_path
 
 FROZEN = {"MODEL.RESNETS.NORM": "FrozenBN"}
 R18 = {
@@ -17,6 +17,7 @@ R18 = {
     "MODEL.RESNETS.RES2_OUT_CHANNELS": 64,
     "MODEL.RESNETS.STEM_OUT_CHANNELS": 64,
 }
+TWO_CONVS = {"MODEL.ROI_BOX_HEAD.NUM_CONV": 2}
 STOCK = {
     "MODEL.FPN.NORM": "",
     "MODEL.ROI_MASK_HEAD.NORM": "",
@@ -37,10 +38,16 @@ def both_paths(settings, name="quick/panet"):
 @pytest.mark.parametrize("tile", [0, 4])
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("quick/panet", FROZEN), ("quick/panet", FROZEN | R18), ("quick/mask_rcnn", FROZEN | STOCK)],
+    [
+        ("quick/panet", FROZEN),
+        ("quick/panet", FROZEN | R18 | TWO_CONVS),
+        ("quick/mask_rcnn", FROZEN | STOCK),
+    ],
 )
 def test_same_results_losses_and_gradients(name, settings, tile, monkeypatch):
-    monkeypatch.setattr(layers, "best_tile", lambda *_: tile)
+    for module in (layers, rpn):
+        monkeypatch.setattr(module, "best_tile", lambda *_: tile)
+    monkeypatch.setattr(heads, "_CELLS_IN_THE_CACHE", 200)
     monkeypatch.setattr(heads, "_CHUNK_BYTES", 50_000)
     plain, fast = both_paths(settings, name)
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), atol=0, rtol=0)

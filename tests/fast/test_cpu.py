@@ -1,15 +1,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from detectron2.layers import Conv2d, FrozenBatchNorm2d, ROIAlign
 from detectron2.modeling import build_model
+from detectron2.modeling.backbone.resnet import BasicStem
 from detectron2.structures import Boxes, Instances
 from helpers import DEVICE, tiny_config
 
 from panet_d2 import accelerate
-from panet_d2.fast.cpu import winograd
+from panet_d2.fast import backbone
+from panet_d2.fast.cpu import pooled_conv, winograd
 from panet_d2.fast.cpu.group_norm import group_norm_
 from panet_d2.fast.private import onednn
+from panet_d2.layers.roi_align import FastROIAlign
 
 needs_onednn = pytest.mark.skipif(not onednn(), reason="an x86 fast path")
 
@@ -100,3 +103,29 @@ def test_anchor_labels_equal_stock(count):
             model().label_and_sample_anchors(anchors, [Instances((300, 420), gt_boxes=boxes)])
         )
     torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@needs_onednn
+@pytest.mark.parametrize("aligned", [False, True])
+@pytest.mark.parametrize("sum_cost", [-1e9, 1e9], ids=["conv first", "pooling first"])
+@torch.no_grad()
+def test_pooling_and_convolving_in_either_order(aligned, sum_cost, monkeypatch):
+    monkeypatch.setattr(pooled_conv, "_SUM_COST", sum_cost)
+    features, weight = torch.randn(3, 8, 9, 13), torch.randn(6, 8, 3, 3)
+    corners = (torch.rand(40, 2, 2) * 90 - 20).sort(1).values.flatten(1)  # Some lie outside.
+    corners[0, 2:] = corners[0, :2]
+    rois = torch.cat([torch.randint(1, 3, (40, 1)), corners], 1)
+    settings = (7, 5), 0.25, 2, aligned
+    convolve = pooled_conv.pooled_conv(onednn(), features, rois, FastROIAlign(*settings), weight)
+    expected = F.conv2d(ROIAlign(*settings)(features, rois), weight, padding=1)
+    actual = torch.cat([convolve(slice(0, 25)), convolve(slice(25, 50))])
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("height", [64, 65, 67, 130, 199])
+@torch.no_grad()
+def test_the_stem_in_bands_equals_the_whole(height, monkeypatch):
+    monkeypatch.setattr(backbone, "_STEM_PIXELS_AT_ONCE", 1)
+    stem, x = BasicStem(3, 8, "FrozenBN"), torch.randn(2, 3, height, 21)
+    expected = stem(x)
+    torch.testing.assert_close(accelerate(stem)(x), expected, atol=1e-5, rtol=1e-5)

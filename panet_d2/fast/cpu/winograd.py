@@ -7,19 +7,21 @@ transformed tile, transform back.
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..private import onednn
+from .sums import WeightedSums, steps
 
-__all__ = ["best_tile", "winograd_conv"]
+__all__ = ["Winograd", "best_tile", "tile_costs", "winograd_conv"]
+
+Finish = Callable[[Tensor], Tensor]
 
 _TILES = (4, 6, 7)
-_CHUNK_BYTES = 6 << 20
+_CHUNK_BYTES = 9 << 20
 _KERNEL_BYTES = 24 << 20
 # Measured costs. A transform, for each point and channel, is worth this many multiplications...
 _TRANSFORM_COST = 130
@@ -29,8 +31,14 @@ _WEIGHT_COST = 170
 _TRAINING_TRANSFORM_COST = 130 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 60
 
 
-def best_tile(shape: torch.Size, out_channels: int) -> int:
+def best_tile(shape: Sequence[int], out_channels: int) -> int:
     """The cheapest tile for an (N, C, H, W) input, or 0 if direct convolution is about as cheap."""
+    costs = tile_costs(shape, out_channels)
+    return min(costs, key=costs.__getitem__)
+
+
+def tile_costs(shape: Sequence[int], out_channels: int) -> dict[int, float]:
+    """The time that each tile takes, counted in a matrix product's multiplications."""
     images, channels, height, width = shape
     pairs = channels * out_channels
     transform = _TRAINING_TRANSFORM_COST if torch.is_grad_enabled() else _TRANSFORM_COST
@@ -42,7 +50,7 @@ def best_tile(shape: torch.Size, out_channels: int) -> int:
             tiles = images * math.ceil(height / tile) * math.ceil(width / tile)
             transforms = tiles * transform * (channels + out_channels)
             costs[tile] = (tile + 2) ** 2 * ((tiles + _WEIGHT_COST) * pairs + transforms)
-    return min(costs, key=costs.__getitem__)
+    return costs
 
 
 @functools.cache
@@ -67,99 +75,138 @@ def _matrices(tile: int) -> tuple[Tensor, Tensor, Tensor]:
     return first, second, third
 
 
-def _tile_chunks(x: Tensor, matrix: Tensor, tile: int, step: int) -> Iterator[Tensor]:
-    """``matrix @ patch @ matrix.T`` for the patch of every tile, as (tiles, n², C).
-
-    A chunk is ``step`` rows of tiles, and overwrites the one before. The patch is the tile, or
-    the tile with a margin of 1, whichever ``matrix`` is as wide as.
-    """
-    images, channels, height, width = x.shape
-    points, span = matrix.shape
-    table = x.permute(0, 2, 3, 1).contiguous().view(-1, channels)
-
-    def along(size: int) -> tuple[Tensor, Tensor]:
-        place = torch.arange(0, size, tile)[:, None] + torch.arange(span) - (span - tile) // 2
-        return place.clamp(0, size - 1).int(), (place >= 0) & (place < size)
-
-    (y, y_inside), (x_, x_inside) = along(height), along(width)
-    # One bag for each tile, point and patch column. Weights of zero stand in for padding.
-    shape = (len(y), len(x_), points, span, span)
-    pixels = (y[:, None, None, None, :] * width + x_[:, None, :, None]).expand(shape).flatten(1)
-    inside = y_inside[:, None, None, None, :] & x_inside[:, None, :, None]
-    weights = (matrix[:, None, :] * inside).flatten(1)
-    buffer = x.new_empty(min(step, images * len(y)) * len(x_) * points, points, channels)
-
-    def transform(rows: Tensor) -> Tensor:
-        row = rows % len(y)
-        columns = F.embedding_bag(
-            pixels.index_select(0, row)
-            .add_((rows // len(y) * (height * width))[:, None])
-            .view(-1, span),
-            table,
-            mode="sum",
-            per_sample_weights=weights.index_select(0, row).view(-1, span),
-        ).view(-1, span, channels)
-        both = torch.bmm(matrix.expand(len(columns), -1, -1), columns, out=buffer[: len(columns)])
-        return both.view(-1, points**2, channels)
-
-    return map(transform, torch.arange(images * len(y), dtype=torch.int32).split(step))
-
-
-def _rows_per_chunk(shape: torch.Size, out_channels: int, tile: int) -> int:
-    down, across = math.ceil(shape[2] / tile), math.ceil(shape[3] / tile)
-    rows = max(_CHUNK_BYTES // (4 * across * (tile + 2) ** 2 * max(shape[1], out_channels)), 1)
-    return rows - rows % down if rows >= down else rows
-
-
-def _convolve(
-    x: Tensor, weight: Tensor, tile: int, finish: Callable[[Tensor], Tensor] | None
-) -> Tensor:
-    images, channels, height, width = x.shape
-    to_points, kernel_to_points, to_pixels = _matrices(tile)
-    filters, points = len(weight), tile + 2
+def _chunks(shape: Sequence[int], tile: int, budget: int) -> Iterator[tuple[slice, slice]]:
+    """Images and rows that take about ``budget`` tiles: whole images, or a band of one."""
+    images, _, height, width = shape
     down, across = math.ceil(height / tile), math.ceil(width / tile)
-    step = _rows_per_chunk(x.shape, filters, tile)
-    # The products are a grouped 1×1 convolution, as oneDNN is twice as fast as MKL on AMD CPUs.
-    geometry, library = ([0, 0], [1, 1], [1, 1], points**2), onednn()
-    assert library, "the caller checks for oneDNN"
-    kernels = library.packed(
-        (kernel_to_points @ weight.permute(2, 3, 0, 1).reshape(9, -1)).view(-1, channels, 1, 1),
-        geometry,
-        [1, points**2 * channels, step * across, 1],
-    )
-    # The last transform also puts the pixels in order: one bag for each pixel of a chunk.
-    row, column = torch.arange(step * tile)[:, None, None], torch.arange(width)[:, None]
-    bags = (
-        ((row // tile * across + column // tile) * tile + row % tile) * points
-        + torch.arange(points)
-    ).int()
-    shares = to_pixels[column[:, 0] % tile].expand(len(bags), -1, -1).contiguous()
-    real_rows = (torch.arange(images * down * tile) % (down * tile) < height).split(step * tile)
+    together = max(budget // (down * across), 1)
+    band = math.ceil(down / math.ceil(down * across / budget)) * tile
+    for first in range(0, images, together):
+        for top in range(0, height, band):
+            yield slice(first, first + together), slice(top, min(top + band, height))
 
-    output = torch.empty(images, filters, height, width, memory_format=torch.channels_last)
-    pixels, done = output.permute(0, 2, 3, 1).view(-1, filters), 0
-    whole_images = step % down == 0
-    for chunk, real in zip(_tile_chunks(x, to_points, tile, step), real_rows, strict=True):
-        as_map = chunk.view(1, len(chunk), 1, -1).permute(0, 3, 1, 2)
-        products = library.conv(as_map, kernels, None, geometry).permute(0, 2, 3, 1)
-        products = products.reshape(len(chunk), points, -1)
-        chosen = bags[: len(real)][real] if height % tile else bags[: len(real)]
-        spare = chunk.resize_(len(chunk), tile, points * filters)
-        rows = torch.bmm(to_pixels.expand(len(chunk), -1, -1), products, out=spare).view(
-            -1, filters
+
+def _tile_budget(channels: int, tile: int) -> int:
+    return max(_CHUNK_BYTES // (4 * (tile + 2) ** 2 * channels), 1)
+
+
+class _ToPoints:
+    """``matrix @ patch @ matrix.T`` for the patch of each tile, as (tiles, n² + spare, C).
+
+    The patch is the tile, or the tile with a margin of 1, whichever ``matrix`` is as wide as.
+    """
+
+    def __init__(self, matrix: Tensor, tile: int, spare: int = 0) -> None:
+        self.matrix, self.tile, self.spare = matrix, tile, spare
+        self.margin = (matrix.shape[1] - tile) // 2
+        self._passes: dict[tuple, tuple[WeightedSums, WeightedSums]] = {}
+
+    def __call__(self, x: Tensor, images: slice, rows: slice) -> Tensor:
+        top = max(rows.start - self.margin, 0)
+        pixels = x[images, :, top : rows.stop + self.margin].permute(0, 2, 3, 1)
+        key = *pixels.shape[:3], rows.start - top, math.ceil((rows.stop - rows.start) / self.tile)
+        if key not in self._passes:
+            self._passes[key] = self._plan(*key)
+        down, across = self._passes[key]
+        return across(down(pixels)).view(-1, len(self.matrix) ** 2 + self.spare, x.shape[1])
+
+    def _windows(self, size: int, tiles: int, offset: int) -> tuple[Tensor, Tensor]:
+        """Along one axis: each tile's K pixels, (tiles, K), and their weights, (tiles, n, K)."""
+        span = self.matrix.shape[1]
+        first, kept = steps(tiles, 1) * self.tile + offset - self.margin, min(span, size)
+        # At an edge the window moves inwards, and weights of zero stand in for the padding.
+        pixels = first.clamp(0, size - kept) + steps(kept)
+        column = pixels - first
+        weights = self.matrix[:, column.clamp(0, span - 1)] * ((column >= 0) & (column < span))
+        return pixels, weights.transpose(0, 1)
+
+    def _plan(
+        self, images: int, height: int, width: int, offset: int, down: int
+    ) -> tuple[WeightedSums, WeightedSums]:
+        points = len(self.matrix)
+        y, y_weights = self._windows(height, down, offset)
+        x, x_weights = self._windows(width, math.ceil(width / self.tile), 0)
+        # To (image, row of tiles, point down, column).
+        sources = (steps(images, 4) * height + y[:, None, None]) * width + steps(width, 1)
+        first = WeightedSums(sources, y_weights[:, :, None])
+        # To (image and row of tiles, column of tiles, point).
+        point = steps(points**2 + self.spare) % points**2
+        sources = (steps(images * down, 3) * points + point[:, None] // points) * width + x[:, None]
+        return first, WeightedSums(sources, x_weights[:, point % points])
+
+
+class Winograd:
+    """One layer's 3×3 kernels, transformed once for any number of inputs. It has no backward."""
+
+    def __init__(self, weight: Tensor, tile: int) -> None:
+        library = onednn()
+        assert library, "the caller checks for oneDNN"
+        to_points, kernel_to_points, self._to_pixels = _matrices(tile)
+        filters, channels = weight.shape[:2]
+        self.tile, self.filters, self._library = tile, filters, library
+        self.budget = _tile_budget(max(filters, channels), tile)
+        # With an even count of points, the tiles would all compete for the same cache lines.
+        spare = 1 - tile % 2
+        self._points = (tile + 2) ** 2 + spare
+        self._to_points = _ToPoints(to_points, tile, spare)
+        self._passes: dict[tuple, tuple[WeightedSums, WeightedSums]] = {}
+        # The products are a grouped 1×1 convolution: oneDNN is twice as fast as MKL on AMD CPUs.
+        self._geometry = ([0, 0], [1, 1], [1, 1], self._points)
+        kernels = library.linear(
+            torch.cat([kernel_to_points, torch.zeros(spare, 9)]),
+            weight.detach().permute(2, 3, 0, 1).reshape(9, -1).T,
+            None,
         )
-        del products  # So that its memory, still in the cache, is used next.
-        shared = shares[: len(chosen)].view(-1, points)
-        result = F.embedding_bag(
-            chosen.view(-1, points), rows, mode="sum", per_sample_weights=shared
+        input_shape = [1, self._points * channels, self.budget, 1]
+        self._kernels = library.packed(
+            kernels.view(-1, channels, 1, 1), self._geometry, input_shape
         )
-        if finish and whole_images:  # While the chunk is still in the cache.
-            result = finish(result.view(-1, height, width, filters).permute(0, 3, 1, 2))
-            result = result.permute(0, 2, 3, 1).reshape(-1, filters)
-        pixels[done : done + len(result)] = result
-        done += len(result)
-        del result
-    return finish(output) if finish and not whole_images else output
+
+    def pieces(self, x: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Some images, some of their rows, and the output there, for channels-last ``x``."""
+        for images, rows in _chunks(x.shape, self.tile, self.budget):
+            points = self._to_points(x, images, rows)
+            as_map = points.view(1, len(points), 1, -1).permute(0, 3, 1, 2)
+            products = self._library.conv(as_map, self._kernels, None, self._geometry)
+            del points, as_map  # So that their memory, still in the cache, is used next.
+            shape = len(x[images]), rows.stop - rows.start, x.shape[3]
+            if shape not in self._passes:
+                self._passes[shape] = self._plan(*shape)
+            down, across = self._passes[shape]
+            products = down(products.permute(0, 2, 3, 1).reshape(-1, self.filters))
+            products = across(products)
+            yield images, rows, products.view(*shape, -1).permute(0, 3, 1, 2)
+
+    def _plan(self, images: int, height: int, width: int) -> tuple[WeightedSums, WeightedSums]:
+        tile, points = self._to_pixels.shape
+        down, across = math.ceil(height / tile), math.ceil(width / tile)
+        # To (tile, row in the tile, point across).
+        tiles = steps(images * down * across, 3)
+        sources = tiles * self._points + steps(points, 1) + steps(points) * points
+        first = WeightedSums(sources, self._to_pixels[:, None])
+        # To (image, row, column).
+        y, x = steps(height, 2), steps(width, 1)
+        tiles = (steps(images, 3) * down + y // tile) * across + x // tile
+        sources = (tiles * tile + y % tile) * points + steps(points)
+        return first, WeightedSums(sources, self._to_pixels[x[:, 0] % tile])
+
+    def __call__(self, x: Tensor, finish: Finish | None = None, reuse: bool = False) -> Tensor:
+        """See :func:`winograd_conv`."""
+        x = x.detach().contiguous(memory_format=torch.channels_last)
+        shape = len(x), self.filters, *x.shape[2:]
+        chunks = list(_chunks(shape, self.tile, self.budget))
+        whole_images = chunks[0][1].stop == shape[2]
+        finish = finish or (lambda y: y)
+        if len(chunks) == 1:
+            return finish(next(self.pieces(x))[2])
+        if reuse and whole_images and shape == x.shape:
+            output = x
+        else:
+            output = torch.empty(shape, memory_format=torch.channels_last)
+        for images, rows, piece in self.pieces(x):
+            # Whole images are finished while they are still in the cache.
+            output[images, :, rows] = finish(piece) if whole_images else piece
+        return output if whole_images else finish(output)
 
 
 class _Convolution(torch.autograd.Function):
@@ -167,7 +214,7 @@ class _Convolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, tile: int) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.tile = tile
-        return _convolve(x, weight, tile, None)
+        return Winograd(weight, tile)(x).detach()  # As a view, it could not be finished in place.
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -176,13 +223,13 @@ class _Convolution(torch.autograd.Function):
         grad = grad.contiguous(memory_format=torch.channels_last)
         x_grad = weight_grad = None
         if ctx.needs_input_grad[0]:
-            x_grad = _convolve(grad, weight.flip(2, 3).transpose(0, 1), tile, None)
+            x_grad = Winograd(weight.flip(2, 3).transpose(0, 1), tile)(grad)
         if ctx.needs_input_grad[1]:
             to_points, kernel_to_points, to_pixels = _matrices(tile)
-            step = 2 * _rows_per_chunk(x.shape, len(weight), tile)
             total = x.new_zeros(len(kernel_to_points), *weight.shape[:2])
-            grads = _tile_chunks(grad, to_pixels.T.contiguous(), tile, step)
-            for outer, inner in zip(grads, _tile_chunks(x, to_points, tile, step), strict=True):
+            of_grad, of_input = _ToPoints(to_pixels.T, tile), _ToPoints(to_points, tile)
+            for chunk in _chunks(x.shape, tile, 2 * _tile_budget(max(weight.shape[:2]), tile)):
+                outer, inner = of_grad(grad.detach(), *chunk), of_input(x.detach(), *chunk)
                 total.baddbmm_(outer.permute(1, 2, 0), inner.transpose(0, 1))
             kernels = (kernel_to_points.T @ total.flatten(1)).view(3, 3, *weight.shape[:2])
             weight_grad = torch.empty_like(weight).copy_(kernels.permute(2, 3, 0, 1))
@@ -190,13 +237,14 @@ class _Convolution(torch.autograd.Function):
 
 
 def winograd_conv(
-    x: Tensor, weight: Tensor, tile: int, finish: Callable[[Tensor], Tensor] | None = None
+    x: Tensor, weight: Tensor, tile: int, finish: Finish | None = None, reuse: bool = False
 ) -> Tensor:
     """``finish(F.conv2d(x, weight, padding=1))`` for float32, in channels-last layout.
 
-    ``finish`` must treat each of the N images by itself, and may work in place.
+    ``finish`` must treat each of the N images by itself, and may work in place. ``reuse``
+    allows the result to overwrite ``x``.
     """
     if torch.is_grad_enabled():
         output = _Convolution.apply(x, weight, tile)
         return finish(output) if finish else output
-    return _convolve(x, weight, tile, finish)
+    return Winograd(weight, tile)(x, finish, reuse)
