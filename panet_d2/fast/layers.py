@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..modeling.panet.box_head import NormedLinear
 from .cpu.group_norm import group_norm_
 from .cpu.winograd import best_tile, winograd_conv
+from .kernels.group_norm import fused_group_norm
 from .private import OneDNN, is_watched, onednn, write_count
 
 __all__ = ["REPLACEMENTS", "FastConv2d", "is_eager", "onednn_for", "runs_in_pieces"]
@@ -127,7 +128,10 @@ class _FastConv(nn.Conv2d):
     def _group_norm(self, y: Tensor, norm: nn.GroupNorm, relu: bool) -> Tensor:
         if onednn_for(y):
             return group_norm_(y, norm, relu)
-        # KERNEL
+        if self.use_kernels and not torch.jit.is_tracing():
+            fused = fused_group_norm(y, norm, relu)
+            if fused is not None:
+                return fused
         if y.is_cuda and y.dtype == torch.bfloat16:
             # Autocast would go to float32 and back; the kernel sums in float32 either way.
             with torch.autocast("cuda", enabled=False):

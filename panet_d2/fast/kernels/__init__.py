@@ -1,0 +1,1 @@
+"""Triton kernels as ``torch.library`` operators. Each gives way to the plain path if it must."""
