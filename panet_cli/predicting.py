@@ -32,12 +32,15 @@ def add_commands(verbs: Any) -> None:
     add("model", metavar="MODEL", help=MODEL)
     add("inputs", nargs="+", metavar="FILE_OR_FOLDER")
     add("--output", required=True, metavar="DIR")
-    add("--threshold", type=float, help="lowest score kept (default: 0.5, and 0.05 in results)")
+    add("--threshold", type=float, help="lowest score kept (default: as chosen on validation)")
     add("--classes", nargs="+", metavar="NAME", help="keep only these")
-    outputs = ["overlays", "results", "dataset", "label-maps", "csv", "texture"]
+    outputs = ["overlays", "results", "counts", "tracks", "dataset", "label-maps", "csv", "texture"]
     add(
         "--save",
         nargs="+",
         choices=outputs,
-        help="default: the first two, and a semantic model's label maps",
+        help="default: the first two, a semantic model's label maps, and with --track, tracks",
     )
+    formats = ["coco", "coco-rle", "yolo", "labelme", "geojson"]
+    add("--format", choices=formats, help="save a dataset, with its labels in this format")
+    add("--track", action="store_true", help="follow objects through videos, stacks and folders")

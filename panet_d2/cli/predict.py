@@ -8,7 +8,7 @@ from ..prediction.predict import predict
 __all__ = ["run"]
 
 logger = logging.getLogger(__name__)
-_OPTIONS = "save", "threshold", "classes", "tile", "config", "settings"
+_OPTIONS = "save", "format", "track", "threshold", "classes", "tile", "config", "settings"
 
 
 def run(args: Namespace) -> int:

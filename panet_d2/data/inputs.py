@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,10 +22,8 @@ __all__ = [
     "Frame",
     "Input",
     "count_frames",
-    "count_video_frames",
     "files_in",
     "gather_inputs",
-    "opencv_path",
     "read_frames",
 ]
 
@@ -65,6 +64,12 @@ class Frame:
         return str(self.source.path) if self.source.path.name else None
 
     @property
+    def sequence(self) -> Path:
+        """What it is a frame of: a video, a stack, or a folder of images."""
+        whole = self.number is not None or self.source.is_video
+        return self.source.path if whole else self.source.path.parent
+
+    @property
     def stem(self) -> str:
         """A relative path for this frame's own outputs."""
         return self.source.stem if self.number is None else f"{self.source.name}/{self.number:06d}"
@@ -73,14 +78,26 @@ class Frame:
         return f"{self.source.path}" + ("" if self.number is None else f", frame {self.number}")
 
 
-def files_in(source: Path) -> list[Path]:
-    """A folder's images and videos, at any depth. A file stands for itself."""
+def files_in(source: Path, in_sequence: bool = False) -> list[Path]:
+    """A folder's images and videos, at any depth. A file stands for itself.
+
+    Args:
+        in_sequence: each folder's images come together, with frame9 before frame10.
+    """
     if not source.is_dir():
         return [source]
-    return [path for path in list_files(source) if is_image(path) or Input(path).is_video]
+    files = [path for path in list_files(source) if is_image(path) or Input(path).is_video]
+    return sorted(files, key=_place_in_sequence) if in_sequence else files
 
 
-def gather_inputs(sources: Sequence[Path], outputs: Collection[Path] = ()) -> list[Input]:
+def _place_in_sequence(path: Path) -> tuple[Path, bool, str]:
+    padded = re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path.name)
+    return path.parent, Input(path).is_video, padded
+
+
+def gather_inputs(
+    sources: Sequence[Path], outputs: Collection[Path] = (), in_sequence: bool = False
+) -> list[Input]:
     """Files as given and folders at any depth, less the files that are earlier ``outputs``."""
     paths: dict[Path, None] = {}
     folders = []
@@ -89,7 +106,7 @@ def gather_inputs(sources: Sequence[Path], outputs: Collection[Path] = ()) -> li
         if not source.exists():
             raise ValueError(f"No such file or folder: {source}")
         folders.append(source if source.is_dir() else source.parent)
-        found = files_in(source)
+        found = files_in(source, in_sequence)
         paths |= {path: None for path in found if not written or path.resolve() not in written}
     if not paths:
         raise ValueError(f"No images or videos in {', '.join(map(str, sources))}")
@@ -127,19 +144,19 @@ def _listed_ids(paths: list[Path], folders: list[Path]) -> tuple[dict[Path, int 
     return ids, first_spare
 
 
-def opencv_path(path: Path) -> Any:
+def _opencv_path(path: Path) -> Any:
     """OpenCV crashes on text for a name that is not UTF-8, and takes its bytes."""
     return str(path) if str(path).isprintable() else os.fsencode(path)
 
 
-def count_video_frames(path: Path) -> int:
+def _count_video_frames(path: Path) -> int:
     """As the file declares it."""
-    return max(int(cv2.VideoCapture(opencv_path(path)).get(cv2.CAP_PROP_FRAME_COUNT)), 0)
+    return max(int(cv2.VideoCapture(_opencv_path(path)).get(cv2.CAP_PROP_FRAME_COUNT)), 0)
 
 
 def count_frames(inputs: Sequence[Input]) -> int:
     """For a progress bar. A stack counts as one, so that no image is opened for it."""
-    return sum(count_video_frames(item.path) if item.is_video else 1 for item in inputs)
+    return sum(_count_video_frames(item.path) if item.is_video else 1 for item in inputs)
 
 
 def read_frames(
@@ -179,13 +196,13 @@ def _frames(item: Input, pages_are_channels: bool) -> Iterator[Frame]:
 
 
 def _video_frames(item: Input) -> Iterator[Frame]:
-    video, count = cv2.VideoCapture(opencv_path(item.path)), 0
+    video, count = cv2.VideoCapture(_opencv_path(item.path)), 0
     try:
         while (picture := video.read()[1]) is not None:
             yield Frame(item, picture, count, video.get(cv2.CAP_PROP_FPS))
             count += 1
         # Some containers only estimate their length.
-        if count == 0 or count < 0.9 * count_video_frames(item.path) - 1:
+        if count == 0 or count < 0.9 * _count_video_frames(item.path) - 1:
             raise ValueError(f"Cannot read the video {item.path} beyond frame {count}")
     finally:
         video.release()

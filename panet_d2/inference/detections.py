@@ -38,6 +38,7 @@ class Detection(TypedDict):
     bbox: list[float]  # x, y, width, height
     segmentation: NotRequired[Rle]
     keypoints: NotRequired[list[float]]
+    track: NotRequired[int]  # the same for one object in all frames, from 1
 
 
 def model_channels(cfg: CfgNode, pixels: np.ndarray, file_name: str | None = None) -> np.ndarray:

@@ -2,8 +2,11 @@
 
 import colorsys
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from importlib.resources import files
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -15,7 +18,9 @@ from ..data.images import read_record_image
 from ..masks.rle import crop, to_rle
 from .detections import Detection
 
-__all__ = ["draw", "labels_as_detections", "sample_sheet"]
+__all__ = ["Shape", "draw", "draw_shapes", "labels_as_detections", "sample_sheet"]
+
+_GREY = 170, 170, 170
 
 
 def _colour(number: int) -> tuple[int, ...]:
@@ -37,6 +42,12 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(str(files("matplotlib") / "mpl-data/fonts/ttf/DejaVuSans.ttf"), size)
 
 
+class Shape(NamedTuple):
+    detection: Detection
+    colour: tuple[int, ...]  # BGR
+    texts: Sequence[str]  # Its label is the first of these for which there is room.
+
+
 def draw(
     pixels: np.ndarray,
     detections: Sequence[Detection],
@@ -44,54 +55,103 @@ def draw(
     *,
     scores: bool = True,
     areas: bool = False,
+    tracked: bool = False,
     in_place: bool = False,
 ) -> np.ndarray:
     """The image, or a copy, in BGR with the objects on it, coloured by class if there are several.
 
-    ``areas`` says that each is all of a class's pixels, which is then named at its widest spot.
+    Args:
+        areas: each is all of a class's pixels, and has no score.
+        tracked: colours and labels are the tracks', and an object without one is grey.
     """
+    shapes = []
+    for number, d in enumerate(detections):
+        name, score = classes[d["class_index"]], f"{d['score']:.2f}"
+        colour = _colour(d["class_index"] if len(classes) > 1 else number)
+        texts = [f"{name} {score}", name if len(classes) > 1 else score]
+        if tracked and "track" in d:
+            colour, texts = _colour(d["track"]), [f"{name} #{d['track']}", f"#{d['track']}"]
+        elif tracked:
+            colour = _GREY
+        shapes.append(Shape(d, colour, texts if scores and not areas else [name]))
     canvas = as_picture(pixels)
-    if canvas is pixels and not in_place:
-        canvas = canvas.copy()
-    scale = max(canvas.shape[:2])
-    size = max(min(scale // 55, 60), 9)
-    ordered = sorted(detections, key=lambda d: -d["bbox"][2] * d["bbox"][3])
-    colours = [_colour(d["class_index"] if len(classes) > 1 else i) for i, d in enumerate(ordered)]
-    for detection, colour in zip(ordered, colours, strict=True):
-        left, top, width, height = (round(value) for value in detection["bbox"])
-        line = max(min(scale // 700, min(width, height) // 30), 1)
-        if "segmentation" not in detection:
-            cv2.rectangle(canvas, (left, top), (left + width, top + height), colour, line)
-        else:
-            mask, left, top = crop(detection["segmentation"])
-            if mask.size:
-                region = canvas[top : top + mask.shape[0], left : left + mask.shape[1]]
-                tint = np.hstack([np.eye(3) * 0.6, np.array(colour)[:, None] * 0.4])
-                cv2.copyTo(cv2.transform(region, tint), mask.view(np.uint8), region)
-                rings, _ = cv2.findContours(
-                    mask.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE
-                )
-                cv2.drawContours(canvas, rings, -1, colour, line, offset=(left, top))
-        for x, y, confidence in np.reshape(detection.get("keypoints", ()), (-1, 3)):
-            if confidence > 0.05:
-                cv2.circle(canvas, (round(x), round(y)), 2 * line, (255, 255, 255), -1)
-    for detection in ordered:
-        text = classes[detection["class_index"]] + (
-            f" {detection['score']:.2f}" if scores and not areas else ""
-        )
-        label = _label(text, size)
-        left, top, width, _ = (max(round(value), 0) for value in detection["bbox"])
-        if areas:
-            mask, left, top = crop(detection["segmentation"])
-            depth = cv2.distanceTransform(np.pad(mask, 1).view(np.uint8), cv2.DIST_L1, 3)
-            _, reach, _, (x, y) = cv2.minMaxLoc(depth)
-            left, top = max(left + x - label.shape[1] // 2, 0), max(top + y - size // 2, 0)
-            width = round(3 * reach)
-        # A label much wider than its object would hide the neighbours.
-        if label.shape[1] <= 2 * width or len(ordered) <= 5:
-            region = canvas[top : top + label.shape[0], left : left + label.shape[1]]
-            region[:] = np.maximum(region // 3, label[: region.shape[0], : region.shape[1], None])
+    return draw_shapes(canvas.copy() if canvas is pixels and not in_place else canvas, shapes)
+
+
+def draw_shapes(canvas: np.ndarray, shapes: Sequence[Shape], scale: int = 0) -> np.ndarray:
+    """Draw on a BGR image, with lines and letters to suit a view of ``scale`` pixels across."""
+    scale = scale or max(canvas.shape[:2])
+    ordered = sorted(shapes, key=lambda shape: -math.prod(shape.detection["bbox"][2:]))
+    patches = [_draw_shape(canvas, shape, scale) for shape in ordered]
+    labels = _Labels(canvas, size=max(min(scale // 55, 60), 9), crowded=len(shapes) > 5)
+    # Small objects lie on top, and have the least choice of a place.
+    for shape, patch in zip(ordered[::-1], patches[::-1], strict=True):
+        labels.add(shape.texts, *patch)
     return canvas
+
+
+def _draw_shape(canvas: np.ndarray, shape: Shape, scale: int) -> tuple[np.ndarray, int, int]:
+    """Returns where its label may go: a mask, with its left and top."""
+    detection, colour = shape.detection, shape.colour
+    left, top, width, height = (max(round(value), 0) for value in detection["bbox"])
+    line = max(min(scale // 700, min(width, height) // 30), 1)
+    if "segmentation" not in detection:
+        cv2.rectangle(canvas, (left, top), (left + width, top + height), colour, line)
+        # The label of a box goes near its top, where it hides little.
+        mask = np.ones(canvas[top : top + height // 4 + 1, left : left + width].shape[:2], bool)
+    else:
+        mask, left, top = crop(detection["segmentation"])
+        if mask.size:
+            region = canvas[top : top + mask.shape[0], left : left + mask.shape[1]]
+            tint = np.hstack([np.eye(3) * 0.6, np.array(colour)[:, None] * 0.4])
+            cv2.copyTo(cv2.transform(region, tint), mask.view(np.uint8), region)
+            rings, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+            cv2.drawContours(canvas, rings, -1, colour, line, offset=(left, top))
+    for x, y, confidence in np.reshape(detection.get("keypoints", ()), (-1, 3)):
+        if confidence > 0.05:
+            cv2.circle(canvas, (round(x), round(y)), 2 * line, (255, 255, 255), -1)
+    return mask, left, top
+
+
+class _Labels:
+    """Puts each label deep inside what shows of its mask, and never over another label."""
+
+    def __init__(self, canvas: np.ndarray, size: int, crowded: bool) -> None:
+        self._canvas, self._size, self._crowded = canvas, size, crowded
+        # numpy's zeros take memory only where they are written to.
+        self._covered, self._written = np.zeros((2, *canvas.shape[:2]), bool)
+
+    def add(self, texts: Sequence[str], mask: np.ndarray, left: int, top: int) -> None:
+        covered = self._covered[top : top + len(mask), left : left + mask.shape[1]]
+        labels = [_label(text, self._size) for text in texts]
+        if self._crowded:  # A label much wider than its object would hide the neighbours.
+            labels = [label for label in labels if label.shape[1] <= 1.5 * mask.shape[1]]
+        if labels and mask.size:
+            step = max(min(mask.shape) // 24, 1)
+            own = mask[::step, ::step]
+            showing = own & ~covered[::step, ::step]
+            inside = np.pad(showing if showing.any() else own, 1).view(np.uint8)
+            depth = cv2.distanceTransform(inside, cv2.DIST_L2, 3)[1:-1, 1:-1]
+            deepest = np.argsort(-depth, axis=None, kind="stable")[: np.count_nonzero(depth)]
+            rows, columns = np.divmod(deepest[:: len(deepest) // 30 + 1], depth.shape[1])
+            places = zip(
+                (left + columns * step).tolist(), (top + rows * step).tolist(), strict=True
+            )
+            for label, (x, y) in itertools.product(labels, places):
+                if self._write(label, x, y):
+                    break
+        covered |= mask
+
+    def _write(self, label: np.ndarray, x: int, y: int) -> bool:
+        """Centred there, as far as the image's edges allow, unless another label is in the way."""
+        (height, width), (rows, columns) = label.shape, self._written.shape
+        top, left = min(y - height // 2, rows - height), min(x - width // 2, columns - width)
+        place = np.s_[max(top, 0) : max(top, 0) + height, max(left, 0) : max(left, 0) + width]
+        if self._written[place].any():
+            return False
+        self._written[place], region = True, self._canvas[place]
+        region[:] = np.maximum(region // 3, label[: len(region), : region.shape[1], None])
+        return True
 
 
 def labels_as_detections(record: Record) -> list[Detection]:

@@ -30,13 +30,17 @@ class Prediction(dict[str, Any]):
         image: the pixels, (H, W, 3) BGR or the model's own channels.
         file, frame: the file that it came from, and its number in a video or a stack, or None.
         objects: a plain record, with an RLE mask, for each detection that reaches its threshold.
+        distinct: when tracking, the number of distinct objects of each class so far.
     """
 
-    def __init__(self, frame: Frame, objects: list[Detection], card: ModelCard) -> None:
+    def __init__(
+        self, frame: Frame, objects: list[Detection], card: ModelCard, tracked: bool = False
+    ) -> None:
         super().__init__()
         self.image, self.file, self.frame = frame.pixels, frame.file_name, frame.number
         self.objects, self.classes = objects, card.classes
-        self._areas = family_of(card.cfg).semantic
+        self.distinct: dict[str, int] = {}
+        self._areas, self._tracked = family_of(card.cfg).semantic, tracked
 
     @property
     def counts(self) -> dict[str, int]:
@@ -45,7 +49,7 @@ class Prediction(dict[str, Any]):
 
     def draw(self) -> Image.Image:
         """The overlay that ``panet predict`` writes. A notebook shows it; ``.save`` writes it."""
-        bgr = draw(self.image, self.objects, self.classes, areas=self._areas)
+        bgr = draw(self.image, self.objects, self.classes, areas=self._areas, tracked=self._tracked)
         return Image.fromarray(bgr[..., ::-1])
 
 

@@ -1,6 +1,6 @@
 """A trained model, from one file, as a function of images."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from .detections import Detection
 from .pipeline import Pipeline, Result
 from .prediction import Prediction, stock_output
 from .sources import Source, frames_of, is_one_image
+from .tracking import TrackTable, tracked
 
 __all__ = ["Predictor"]
 
@@ -63,25 +64,46 @@ class Predictor:
 
     def __call__(self, source: Source) -> Any:
         """A :class:`Prediction` for one image, and a list of them for many."""
-        found = [self._prediction(result, True) for result in self._results(source, True, False)]
+        found = [self._prediction(result) for result in self._results(source, outputs=True)]
         return found[0] if is_one_image(source) else found
 
     def detect(self, source: Source, file_name: str | None = None) -> Any:
         """The same instances as plain records with RLE masks, which stay small on any image."""
-        results = self._results(source, False, False, file_name)
+        results = self._results(source, file_name=file_name)
         found = [self._as_given(result).detections for result in results]
         return found[0] if is_one_image(source) else found
 
-    def stream(self, source: Source, *, tensors: bool = True) -> Iterator[Prediction]:
+    def stream(
+        self, source: Source, *, track: bool = False, tensors: bool = True
+    ) -> Iterator[Prediction]:
         """A :class:`Prediction` for each image, page and frame in turn, in bounded memory.
 
         Args:
+            track: follow the objects through each video, stack, folder or series of arrays.
             tensors: False leaves the dict empty, and so saves a full-size bitmap for each object.
         """
-        return (self._prediction(r, tensors) for r in self._results(source, tensors, True))
+        results = self._results(source, outputs=tensors, stacks=True, in_sequence=track)
+        table = TrackTable()
+        for result in self.tracked(results) if track else results:
+            prediction = self._prediction(result, tensors, track)
+            if track:
+                table.add(result.frame, prediction.objects)
+                prediction.distinct = table.named_counts(self.classes)
+            yield prediction
+
+    def tracked(self, results: Iterable[Result]) -> Iterator[Result]:
+        if self.family.semantic:
+            raise ValueError("Tracking needs a model that tells objects apart, not a semantic one")
+        return tracked(results, self.thresholds)
 
     def _results(
-        self, source: Source, outputs: bool, stacks: bool, file_name: str | None = None
+        self,
+        source: Source,
+        *,
+        outputs: bool = False,
+        stacks: bool = False,
+        in_sequence: bool = False,
+        file_name: str | None = None,
     ) -> Iterator[Result]:
         # A user's iterator may wait for a camera, or belong to this thread.
         ahead = not (is_one_image(source) or isinstance(source, Iterator))
@@ -95,8 +117,8 @@ class Predictor:
                 frame.source.path = Path(file_name)
             return frame
 
-        frames = map(checked, frames_of(source, self.cfg, self.pipeline.threads * ahead))
-        for result in self.pipeline.run(frames, ahead=ahead, outputs=outputs):
+        frames = frames_of(source, self.cfg, self.pipeline.threads * ahead, in_sequence)
+        for result in self.pipeline.run(map(checked, frames), ahead=ahead, outputs=outputs):
             if result.frame.error:
                 raise result.frame.error
             yield result
@@ -114,9 +136,12 @@ class Predictor:
             output = output | {"instances": output["instances"][kept]}
         return Result(frame, self._objects(detections), output)
 
-    def _prediction(self, result: Result, tensors: bool) -> Prediction:
+    def _prediction(self, result: Result, tensors: bool = True, track: bool = False) -> Prediction:
         frame, detections, output = self._as_given(result)
-        prediction = Prediction(frame, self._objects(detections), self.card)
+        prediction = Prediction(frame, self._objects(detections), self.card, track)
         if tensors:
             prediction.update(stock_output(output, detections, frame.pixels.shape[:2], self.card))
+        if tensors and track:
+            instances, ids = prediction["instances"], [d.get("track", 0) for d in detections]
+            instances.track_ids = instances.pred_classes.new_tensor(ids)
         return prediction

@@ -28,11 +28,13 @@ def is_one_image(source: Source) -> bool:
     return isinstance(source, Image.Image)
 
 
-def frames_of(source: Source, cfg: CfgNode, threads: int) -> Iterator[Frame]:
+def frames_of(
+    source: Source, cfg: CfgNode, threads: int, in_sequence: bool = False
+) -> Iterator[Frame]:
     """The threads decode the files of a folder, or of a list of paths."""
     paths = [source] if isinstance(source, str | os.PathLike) else source
     if isinstance(paths, list | tuple) and all(isinstance(p, str | os.PathLike) for p in paths):
-        inputs = [Input(file) for path in paths for file in files_in(Path(path))]
+        inputs = [Input(file) for path in paths for file in files_in(Path(path), in_sequence)]
         if paths and not inputs:
             raise ValueError(f"No images or videos in {', '.join(map(str, paths))}")
         as_channels = cfg.INPUT.PAGES_ARE_CHANNELS
@@ -46,7 +48,7 @@ def frames_of(source: Source, cfg: CfgNode, threads: int) -> Iterator[Frame]:
         for one in source:
             # A camera's loop may fill the same array again.
             reused = isinstance(source, Iterator) and isinstance(one, np.ndarray)
-            yield from frames_of(one.copy() if reused else one, cfg, 0)
+            yield from frames_of(one.copy() if reused else one, cfg, 0, in_sequence)
     else:
         raise ValueError(
             f"Cannot predict on {type(source).__name__}; give a path, an array, a tensor, a PIL "

@@ -16,14 +16,17 @@ from detectron2.config import CfgNode
 from ..choices import one_of
 from ..config import load_config
 from ..data.inputs import Frame, Input, count_frames, gather_inputs, read_frames
+from ..data.writers import FORMATS
 from ..inference.counting import reaching
 from ..inference.detections import Detection
+from ..inference.pipeline import Result
 from ..inference.predictor import Predictor
+from ..inference.tracking import TrackTable
 from ..output_folder import OutputFolder
 from ..progress import progress_bar
 from ..signals import Interrupted, StopRequests
-from .outputs import OUTPUTS, Write
-from .sink import Sink, is_disk_full
+from .outputs import OUTPUTS
+from .sink import Request, Sink, Write, is_disk_full
 
 __all__ = ["Predicted", "predict"]
 
@@ -39,12 +42,14 @@ class Predicted:
     Attributes:
         images: how many images, pages and frames are in the outputs.
         counts: the objects of each class in all of them; for a semantic model, its areas.
+        distinct: when tracking, the distinct objects of each class.
         failed: for each file that could not be read, predicted or written, the reason.
         folder: where the outputs are, or None if no image was done.
     """
 
     images: int = 0
     counts: dict[str, int] = field(default_factory=Counter)
+    distinct: dict[str, int] | None = None
     failed: dict[str, str] = field(default_factory=dict)
     folder: Path | None = None
     summary: str = ""
@@ -59,6 +64,8 @@ def predict(
     output: str | Path,
     *,
     save: str | Sequence[str] = (),
+    format: str | None = None,
+    track: bool = False,
     threshold: float | None = None,
     classes: str | Sequence[str] = (),
     tile: int | None = None,
@@ -72,14 +79,14 @@ def predict(
     """
     with OutputFolder(output, "predict") as folder:
         earlier = [entry for entry in folder.entries() if entry != _DATASET]
-        files = _inputs([Path(name) for name in _listed(inputs)], folder)
+        files = _inputs([Path(name) for name in _listed(inputs)], folder, track)
         if not isinstance(model, Predictor):
             cfg = load_config(str(config)) if isinstance(config, str | Path) else config
             tiling = [] if tile is None else ["TEST.TILE.SIZE", tile]
             model = Predictor(model, [*tiling, *settings], cfg=cfg, threshold=threshold)
         elif settings or (threshold, tile, config) != (None, None, None):
             raise ValueError("A Predictor has its threshold, tiles and settings; give them to it")
-        job = _Job(model, _listed(save), _listed(classes))
+        job = _Job(model, _listed(save), _listed(classes), format, track)
         entries = [OUTPUTS[name].entry for name in job.saved]
         if _DATASET in entries and any((folder.path / _DATASET).glob("*")):
             raise ValueError(
@@ -91,9 +98,10 @@ def predict(
             job.run(files, Sink(folder.draft), requests)
             place = _publish(folder, job, earlier)
     done = job.done
-    kind = "class areas" if model.family.semantic else "objects"
-    done.counts = dict(done.counts)
-    done.summary = f"{sum(done.counts.values())} {kind} in {done.images} images; {place}"
+    done.counts = {name: done.counts[name] for name in model.classes if name in done.counts}
+    if tracks := job.request.tracks:
+        done.distinct = tracks.named_counts(model.classes)
+    done.summary = f"{_in_words(done, model.family.semantic)}; {place}"
     if done.failed:
         logger.error("%d of the input files could not be done", len(done.failed))
     if isinstance(job.stop, Interrupted):
@@ -103,6 +111,16 @@ def predict(
     return done
 
 
+def _in_words(done: Predicted, semantic: bool) -> str:
+    if semantic:
+        return f"{sum(done.counts.values())} class areas in {done.images} images"
+    counts = Counter(done.counts if done.distinct is None else done.distinct)
+    kind = "objects" if done.distinct is None else "distinct objects"
+    parts = [f"{name}: {count}" for name, count in counts.most_common(10)]
+    detail = f" ({', '.join(parts + ['...'] * (len(counts) > 10))})" if counts else ""
+    return f"{counts.total()} {kind} in {done.images} images{detail}"
+
+
 def _listed(one_or_many: Any) -> list:
     return [one_or_many] if isinstance(one_or_many, str | os.PathLike) else list(one_or_many or ())
 
@@ -110,14 +128,28 @@ def _listed(one_or_many: Any) -> list:
 class _Job:
     """Predicts frame after frame into a sink, and counts what came of it."""
 
-    def __init__(self, predictor: Predictor, save: list[str], classes: list[str]) -> None:
+    def __init__(
+        self,
+        predictor: Predictor,
+        save: list[str],
+        classes: list[str],
+        format: str | None,
+        track: bool,
+    ) -> None:
         if unknown := set(classes) - set(predictor.classes):
             raise ValueError(
                 f"--classes has {sorted(unknown)}; the model's are {predictor.classes}"
             )
-        self.predictor, self._wanted = predictor, set(classes or predictor.classes)
+        wanted = [i for i, name in enumerate(predictor.classes) if name in classes or not classes]
+        self.predictor, self._wanted = predictor, set(wanted)
+        self.request = Request(predictor, wanted, format, TrackTable() if track else None)
         usual = ["overlays", "results", *["label-maps"] * predictor.family.semantic]
-        asked = [one_of("--save", name, tuple(OUTPUTS)) for name in save or usual]
+        asked = [
+            one_of("--save", name, tuple(OUTPUTS)) for name in save or usual + ["tracks"] * track
+        ]
+        if format is not None:
+            one_of("--format", format, FORMATS)
+            asked.append("dataset")
         self.saved = [name for name in OUTPUTS if name in asked]
         self.done = Predicted()
         self.stop: BaseException | None = None  # a signal, or a full disk
@@ -129,7 +161,7 @@ class _Job:
         with ExitStack() as outputs:
             for name in self.saved:
                 entry, writer = OUTPUTS[name]
-                self._writers[name] = outputs.enter_context(writer(sink, entry, self.predictor))
+                self._writers[name] = outputs.enter_context(writer(sink, entry, self.request))
             # Only this thread is interrupted, so a frame that is being written is finished.
             with ThreadPoolExecutor(1) as writing:
                 try:
@@ -146,7 +178,12 @@ class _Job:
     def _predict(self, inputs: list[Input], writing: Executor) -> None:
         pipeline, as_channels = self.predictor.pipeline, self.predictor.cfg.INPUT.PAGES_ARE_CHANNELS
         frames = read_frames(inputs, pages_are_channels=as_channels, threads=pipeline.threads)
-        bar = progress_bar(pipeline.run(frames), "predicting", total=count_frames(inputs))
+        results = (
+            Result(frame, [d for d in detections if d["class_index"] in self._wanted])
+            for frame, detections, _ in pipeline.run(frames)
+        )
+        done = self.predictor.tracked(results) if self.request.tracks else results
+        bar = progress_bar(done, "predicting", total=count_frames(inputs))
         written: Future | None = None
         for frame, detections, _ in bar:
             if frame.number == 0:
@@ -162,9 +199,7 @@ class _Job:
                 return
             written = writing.submit(self._write, frame, detections)
 
-    def _write(self, frame: Frame, detections: list[Detection]) -> None:
-        names = self.predictor.classes
-        found = [d for d in detections if names[d["class_index"]] in self._wanted]
+    def _write(self, frame: Frame, found: list[Detection]) -> None:
         objects = [found[place] for place in reaching(found, self.predictor.thresholds)]
         # Scoring needs the detections of low scores too, unless the user has set the threshold.
         results = found if self.predictor.threshold is None else objects
@@ -179,7 +214,9 @@ class _Job:
                 self._fail(frame, f"Cannot write the outputs of {frame}: ", error)
         else:
             for detection in objects:
-                self.done.counts[names[detection["class_index"]]] += 1
+                self.done.counts[self.predictor.classes[detection["class_index"]]] += 1
+            if self.request.tracks:
+                self.request.tracks.add(frame, objects)
             self.done.images += 1
 
     def _fail(self, frame: Frame, what: str, error: Exception) -> None:
@@ -187,7 +224,7 @@ class _Job:
         self.done.failed.setdefault(str(frame.source.path), f"{what}{error}")
 
 
-def _inputs(sources: list[Path], folder: OutputFolder) -> list[Input]:
+def _inputs(sources: list[Path], folder: OutputFolder, in_sequence: bool) -> list[Input]:
     """Earlier outputs are no inputs, except a dataset that is asked for."""
     outputs = folder.files()
     for entry, source in itertools.product(folder.entries(), sources):
@@ -195,7 +232,7 @@ def _inputs(sources: list[Path], folder: OutputFolder) -> list[Input]:
             if entry != _DATASET:
                 raise ValueError(f"The outputs would overwrite {source}; choose another --output")
             outputs = [path for path in outputs if not path.is_relative_to(folder.path / entry)]
-    return gather_inputs(sources, outputs)
+    return gather_inputs(sources, outputs, in_sequence)
 
 
 def _publish(folder: OutputFolder, job: _Job, earlier: list[str]) -> str:

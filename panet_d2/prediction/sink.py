@@ -5,20 +5,34 @@ import io
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 import tifffile
 
-from ..data.inputs import count_video_frames, opencv_path
+from ..data.inputs import Frame
+from ..inference.detections import Detection
+from ..inference.predictor import Predictor
+from ..inference.tracking import TrackTable
 
-__all__ = ["GrowingFile", "Sink", "Video", "is_disk_full"]
+__all__ = ["GrowingFile", "Request", "Sink", "Write", "is_disk_full"]
 
 _FIRST_RESERVE = 1 << 16
-_VIDEO_BUFFER = 1 << 19  # More than FFmpeg holds back before it writes.
+
+Write = Callable[[Frame, Sequence[Detection]], None]
+
+
+class Request(NamedTuple):
+    """What a writer is told before the first frame."""
+
+    predictor: Predictor
+    classes: list[int]  # the indices of those that are kept
+    format: str | None  # of the dataset
+    tracks: TrackTable | None  # of the frames written so far, if objects are tracked
 
 
 def is_disk_full(error: BaseException) -> bool:
@@ -68,6 +82,15 @@ class Sink:
     def reserve(self, size: int) -> None:
         self._reserve.add([os.urandom(size)])  # Zeros take no room on a disk that compresses.
 
+    def require_room(self, size: int) -> None:
+        """For a writer that a failed write would leave beyond repair."""
+        if shutil.disk_usage(self.folder).free < size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def on_failure(self, undo: Callable[[], object]) -> None:
+        """It is called if the present frame is taken back."""
+        self._undo.append(undo)
+
     def free_reserve(self) -> None:
         self._reserve.path.unlink(missing_ok=True)
 
@@ -77,7 +100,7 @@ class Sink:
             raise ValueError(f"another input has the output {name} already")
         self.reserve(2 * len(json.dumps(name)) + 100)  # For its line in the folder's record.
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._undo.append(path.unlink)
+        self.on_failure(path.unlink)
         return path
 
     def put_image(self, name: str, pixels: np.ndarray) -> None:
@@ -104,30 +127,3 @@ class Sink:
             for file, end in zip(self._growing, ends, strict=True):
                 file.write_at(end)
             raise
-
-
-class Video:
-    """An MP4 file. OpenCV hides write errors, so this looks before and checks afterwards."""
-
-    def __init__(self, sink: Sink, name: str, rate: float, size: tuple[int, ...]) -> None:
-        self._sink, self._name, self._frames = sink, name, 0
-        self._path = sink.new_file(name)
-        codec = cv2.VideoWriter.fourcc(*"mp4v")
-        self._writer = cv2.VideoWriter(opencv_path(self._path), codec, round(rate, 2) or 25, size)
-        if not self._writer.isOpened():
-            raise ValueError(f"a video of {size[0]}×{size[1]} cannot be written as {name}")
-
-    def write(self, picture: np.ndarray) -> None:
-        # After one failed write, FFmpeg never writes the index that makes the file playable.
-        if shutil.disk_usage(self._path.parent).free < picture.nbytes + _VIDEO_BUFFER:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self._sink.reserve(32)  # For its place in that index.
-        self._writer.write(picture)
-        self._frames += 1
-
-    def close(self) -> None:
-        self._writer.release()
-        if not self._frames or count_video_frames(self._path) != self._frames:
-            self._path.unlink(missing_ok=True)
-            if self._frames:
-                raise OSError(errno.ENOSPC, f"No room to finish {self._name}, so it was removed")

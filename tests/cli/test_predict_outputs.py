@@ -21,8 +21,8 @@ from panet_d2 import Predictor, read_dataset
 from panet_d2.data.images import read_image
 from panet_d2.inference import pipeline
 from panet_d2.inference.build import build_model
-from panet_d2.prediction.outputs import _as_text
 from panet_d2.prediction.sink import GrowingFile
+from panet_d2.prediction.tables import _as_text
 from panet_d2.weights.checkpoint import ModelCard, write_checkpoint
 
 EVERYTHING = ["--save", "overlays", "results", "dataset", "label-maps", "csv"]
