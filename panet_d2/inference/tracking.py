@@ -23,8 +23,9 @@ _CONFIRMED_AFTER = 3  # frames in a row, so that a passing false detection is no
 _MEMORY = 30  # frames, or a second if that is more, for which an unseen object keeps its id
 _LEAST_OVERLAP, _LEAST_WEAK_OVERLAP = 0.1, 0.5
 _OTHER_CLASS = 0.6  # A model may waver between classes, so they only weigh on a match.
+_HIDDEN = 0.85  # What is seen is more likely the object in front than one that went behind it.
 # Standard deviations, as shares of an object's size.
-_JITTER, _ACCELERATION, _FIRST_SPEED = 0.05, 0.02, 0.5
+_JITTER, _ACCELERATION, _FIRST_SPEED = 0.05, 0.05, 0.5
 
 
 class _Track:
@@ -77,6 +78,7 @@ def _pair_up(
     same = np.equal.outer([t.class_index for t in tracks], [d["class_index"] for d in detections])
     overlaps *= np.where(same, 1, _OTHER_CLASS)
     overlaps[overlaps < least] = 0
+    overlaps[[track.unseen > 1 for track in tracks]] *= _HIDDEN
     rows, columns = linear_sum_assignment(overlaps, maximize=True)
     matched = overlaps[rows, columns] > 0
     pairs = [

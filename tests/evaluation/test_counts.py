@@ -1,12 +1,19 @@
+import re
+
 import numpy as np
 import pytest
 from helpers import tiny_config
 
+from panet_d2 import read_dataset
 from panet_d2.data.dataset import Dataset
+from panet_d2.data.semantic import as_task, label_map
 from panet_d2.evaluation.counts import count_scores, thresholds_for
 from panet_d2.evaluation.errors import match_images
+from panet_d2.evaluation.page import render_page
 from panet_d2.evaluation.thresholds import choose_thresholds
 from panet_d2.inference.counting import suppress_duplicates
+from panet_d2.inference.detections import class_areas
+from panet_d2.inference.overlay import labels_as_detections
 from panet_d2.masks.rle import from_patch
 from panet_d2.weights.checkpoint import ModelCard
 
@@ -89,3 +96,23 @@ def test_the_figures_of_a_worked_example():
         100,
         None,
     )
+
+
+def test_the_page_shows_the_worst_image_first_and_names_stay_text(shapes):
+    dataset = read_dataset(shapes)
+    dataset.classes[0] = "<script>a</script>"
+    detections = [labels_as_detections(record) for record in dataset.records]
+    detections[0].append(detections[0][0] | {"score": 0.9})
+    detections[2] += [detections[2][0] | {"score": 0.9}] * 2 + [detections[2][0] | {"score": 0.1}]
+    page = render_page("<b>", dataset, detections, {"segm": {"AP": 1.0}}, [0.5] * 3)
+    assert re.findall(r"(\d+).jpg <.*: (.*)<", page) == [
+        ("0003", "2 duplicate"),
+        ("0001", "1 duplicate"),
+    ]
+    assert page.count("<img") == 4 and "<script" not in page and "<b>" not in page
+
+    semantic = as_task(dataset, semantic=True)
+    areas = [class_areas(label_map(record, 4, 0)) for record in semantic.records]
+    areas[1] = class_areas(np.zeros((96, 128), int))
+    page = render_page("", semantic, areas, {"sem_seg": {"mIoU": 1.0}}, [])
+    assert re.findall(r"(\d+).jpg <", page) == ["0002"] and page.count("<img") == 3

@@ -38,7 +38,8 @@ def test_crossing_objects_keep_their_ids(speed):
         frames.append([box(*(places[n] + random.normal(200, 0.7, 2)), truth=n) for n in seen])
     assert min(map(len, frames)) == 1
     assert follow(frames).named_counts("ab") == {"a": 3}
-    assert len({(d["truth"], d["track"]) for found in frames for d in found}) == 3
+    # Where all are in one place, nothing tells which is in front.
+    assert len({(d["truth"], d["track"]) for found in frames if found[1:] for d in found}) == 3
 
 
 def test_flickers_weak_spells_and_a_wavering_class():
