@@ -1,17 +1,27 @@
 """The fast path for any detectron2 model, and the plain path that it is checked against."""
 
 import functools
+from typing import Any
 
 import torch
+from detectron2.config import CfgNode
 from detectron2.layers import ROIAlign
 from torch import nn
 
 from ..layers.level_fusion import LevelFusion
 from ..layers.roi_align import FastROIAlign
 from ..layers.stand_ins import STOCK_TYPES, stock_type
-from . import backbone, heads, layers, rpn
+from . import backbone, heads, layers, rcnn, rpn
+from .compiling import CompiledForward, pays_to_compile
+from .graphs import Graphs
 
-__all__ = ["accelerate", "use_plain_path"]
+__all__ = [
+    "accelerate",
+    "apply_speed_settings",
+    "compile_model",
+    "pays_to_compile",
+    "use_plain_path",
+]
 
 _REPLACEMENTS = (
     {ROIAlign: FastROIAlign}
@@ -19,30 +29,60 @@ _REPLACEMENTS = (
     | layers.REPLACEMENTS
     | heads.REPLACEMENTS
     | rpn.REPLACEMENTS
+    | rcnn.REPLACEMENTS
 )
 STOCK_TYPES.update({faster: stock for stock, faster in _REPLACEMENTS.items()})
 
 
-def accelerate(model: nn.Module, *, compile: bool = False) -> nn.Module:
+def accelerate(
+    model: nn.Module, *, compile: bool = False, kernels: bool = True, cuda_graphs: bool = False
+) -> nn.Module:
     """Make a detectron2 model faster, in place, for inference and training. Returns the model.
 
     Stock modules become instances of subclasses; a user's own subclasses are left alone. Weights,
-    their names and, beyond rounding, results stay as they were. Call it before wrapping in DDP.
+    their names and, beyond rounding, results stay as they were. Call it once the model is on its
+    device, and before wrapping it in DDP.
 
     Args:
-        compile: also run the backbone and neck through ``torch.compile``.
+        compile: also :func:`compile_model`.
+        kernels: use the Triton kernels on a GPU.
+        cuda_graphs: replay a Faster or Mask R-CNN's inference as CUDA graphs.
     """
+    module: Any
     # Children first: a fast block needs fast convolutions.
     for module in reversed(list(model.modules())):
         faster = _REPLACEMENTS.get(type(module))
         if faster and backbone.can_replace(module):
             module.__class__ = faster
+        if type(module) in STOCK_TYPES and hasattr(module, "use_kernels"):
+            module.use_kernels = kernels
+        if isinstance(module, LevelFusion):
+            module.plain = False
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
             module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
-    vars(model)["accelerate_again"] = functools.partial(accelerate, compile=compile)
-    if compile:
-        # In place, since a compiled wrapper would rename the checkpoint's keys.
-        model.get_submodule("backbone").compile(dynamic=True)
+    if cuda_graphs:
+        if not (isinstance(model, rcnn.FastGeneralizedRCNN) and rcnn.can_pad(model)):
+            raise ValueError(
+                "SPEED.CUDA_GRAPHS needs a Faster or Mask R-CNN with standard or refining ROI "
+                "heads, with or without PANet, and no keypoints or BatchNorm in them"
+            )
+        model.graphs = Graphs()
+    vars(model)["accelerate_again"] = functools.partial(
+        accelerate, compile=compile, kernels=kernels, cuda_graphs=cuda_graphs
+    )
+    return compile_model(model) if compile else model
+
+
+def compile_model(model: Any) -> Any:
+    """Have ``torch.compile`` build an accelerated model on its first use, in place. Returns it.
+
+    A model that takes the padded passes is compiled whole; any other, its backbone and neck.
+    """
+    if isinstance(model, rcnn.FastGeneralizedRCNN) and model.pads():
+        if model.compiled_detect is None:
+            model.compile_passes()
+    elif isinstance(trunk := getattr(model, "backbone", None), nn.Module):
+        vars(trunk).setdefault("forward", CompiledForward(trunk))
     return model
 
 
@@ -51,8 +91,19 @@ def use_plain_path(model: nn.Module) -> nn.Module:
     vars(model).pop("accelerate_again", None)
     for module in model.modules():
         module.__class__ = stock_type(module)
+        if isinstance(vars(module).get("forward"), CompiledForward):
+            del module.forward
         if isinstance(module, LevelFusion):
             module.plain = True
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
             module.weight.data = module.weight.data.clone(memory_format=torch.contiguous_format)
     return model
+
+
+def apply_speed_settings(model: nn.Module, cfg: CfgNode) -> nn.Module:
+    """Put a built model on the path that ``cfg.SPEED`` asks for."""
+    speed, on_gpu = cfg.SPEED, torch.device(cfg.MODEL.DEVICE).type == "cuda"
+    if not speed.ACCELERATE:
+        return use_plain_path(model)
+    graphs = speed.CUDA_GRAPHS and on_gpu  # A checkpoint's config also opens on a CPU.
+    return accelerate(model, compile=speed.COMPILE, kernels=speed.KERNELS, cuda_graphs=graphs)

@@ -5,19 +5,27 @@ from detectron2.config import CfgNode
 
 from ..choices import one_of
 
-__all__ = ["autocast"]
+__all__ = ["autocast", "compute_dtype"]
 
 _PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 
 
+def compute_dtype(cfg: CfgNode, *, training: bool) -> torch.dtype:
+    """What ``SPEED.PRECISION`` means on this device."""
+    precision = one_of("SPEED.PRECISION", cfg.SPEED.PRECISION, _PRECISIONS)
+    if precision != "auto":
+        return getattr(torch, precision)
+    if torch.device(cfg.MODEL.DEVICE).type != "cuda":
+        return torch.bfloat16 if training and cfg.SOLVER.AMP.ENABLED else torch.float32
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16 if training or cfg.SPEED.ACCELERATE else torch.float32
+    # float16 can overflow. Training's scaler notices that, but inference would just find nothing.
+    return torch.float16 if training else torch.float32
+
+
 def autocast(cfg: CfgNode, *, training: bool) -> torch.autocast:
     """The context for a forward pass at ``SPEED.PRECISION``."""
-    precision = one_of("SPEED.PRECISION", cfg.SPEED.PRECISION, _PRECISIONS)
-    device = torch.device(cfg.MODEL.DEVICE).type
-    if precision == "auto":
-        mixed = training and (device == "cuda" or cfg.SOLVER.AMP.ENABLED)
-        older_gpu = device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = "float32" if not mixed else "float16" if older_gpu else "bfloat16"
-    if precision == "float32":
+    device, dtype = torch.device(cfg.MODEL.DEVICE).type, compute_dtype(cfg, training=training)
+    if dtype == torch.float32:
         return torch.autocast(device, enabled=False)
-    return torch.autocast(device, getattr(torch, precision))
+    return torch.autocast(device, dtype)

@@ -49,13 +49,17 @@ class Ramp(nn.Module):
                 self._begun = self._begun + 1 if self._begun < self.steps else None
         return self.share
 
-    def hold(self, device: torch.device) -> None:
+    def hold(self, device: torch.device) -> bool:
         """Call it before compiled code, which then reads the share from a tensor.
 
         A Python number would be compiled in, and so compiled again at every step.
+
+        Returns:
+            Whether there is such a tensor. A ramp that never began needs none.
         """
         if self._begun is not None or self._held is not None:
             self._held = torch.full((), float(self.advance()), device=device)
+        return self._held is not None
 
     def forward(self, without: Tensor, with_part: Tensor) -> Tensor:
         """Blend the outputs without the part and with it."""

@@ -62,6 +62,16 @@ class RectangleMasks(BitMasks):
         owner = torch.repeat_interleave(lengths)
         return cls(torch.cat(moved).numpy(), owner.numpy(), len(lengths), size)
 
+    @classmethod
+    def from_table(
+        cls, rectangles: Tensor, spans: Tensor, longest: int, size: tuple[int, int]
+    ) -> "RectangleMasks":
+        """From the tensors that this class holds, on any device, without reading them."""
+        masks = cls.__new__(cls)
+        masks.rectangles, masks.spans = rectangles, spans
+        masks.longest, masks.image_size = longest, size
+        return masks
+
     def __len__(self) -> int:
         return len(self.spans)
 

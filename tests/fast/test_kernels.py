@@ -119,6 +119,20 @@ def test_matching_equals_detectron2s():
         torch.testing.assert_close(actual, expected, atol=0, rtol=0)
 
 
+@runs_kernels
+def test_what_the_compiler_is_told_equals_what_the_kernels_give():
+    x, affine = torch.randn(1, 3, 3, 4, device=device), torch.ones(4, device=device)
+    boxes, ops = random_boxes(1, 2), torch.ops.panet_d2
+    rois, labels = F.pad(boxes[0], (1, 0)), torch.zeros(1, 2, dtype=torch.int32, device=device)
+    for operator, arguments in {
+        ops.roi_align: ([x.requires_grad_()], rois, None, [0.05], [1, 1], 1, True),
+        ops.group_norm: (x, affine.requires_grad_(), affine.detach() * 2, 2, 1e-5, True),
+        ops.nms: (boxes, labels, 0.5, 3, True),
+        ops.best_overlaps: (boxes, boxes * 2, True),
+    }.items():
+        torch.library.opcheck(operator, arguments)
+
+
 @pytest.fixture
 def fresh_verdicts(monkeypatch):
     monkeypatch.setattr(checked, "_passed", set())

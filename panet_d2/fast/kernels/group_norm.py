@@ -77,6 +77,7 @@ def _empty_results(x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 def _remember(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:3], output[1])
+    ctx.mark_non_differentiable(output[1])
     ctx.settings = inputs[3:]
 
 

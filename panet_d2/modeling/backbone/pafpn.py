@@ -92,6 +92,7 @@ class PAFPN(FPN):
                 f"The bottom-up path needs detectron2's FPN, and the neck is {type(fpn).__name__}"
             )
         neck = _same_layers(fpn, cls)
+        vars(neck).pop("forward", None)  # A compiled one would run the FPN alone.
         neck._add_path(norm, relu, gate, ramp_steps)
         return neck
 

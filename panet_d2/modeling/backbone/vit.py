@@ -158,7 +158,9 @@ class ViTBackbone(Backbone):
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         learning = self.training and torch.is_grad_enabled()
-        tokens = self._remembered(x) if self.cache_bytes and learning else self.tokens(x)
+        # A GPU computes the tokens sooner than its host could fetch and look up the pixels.
+        remembers = self.cache_bytes and learning and x.is_cpu
+        tokens = self._remembered(x) if remembers else self.tokens(x)
         return dict(zip(self._out_features, self.pyramid(x, tokens), strict=True))
 
     def tokens(self, x: Tensor) -> Tensor:

@@ -11,26 +11,44 @@ from detectron2.layers import ShapeSpec, cat
 from detectron2.modeling import ROI_HEADS_REGISTRY, StandardROIHeads
 from detectron2.modeling.roi_heads.fast_rcnn import FastRCNNOutputLayers
 from detectron2.structures import Boxes, ImageList, Instances
-from fvcore.nn import giou_loss
 from torch import Tensor
 
-__all__ = ["QualityOutputLayers", "RefiningROIHeads", "by_mask_quality", "second_pass_boxes"]
+from ...layers.boxes import iou_and_giou, own_deltas, sides
+
+__all__ = [
+    "SAME_BOX",
+    "QualityOutputLayers",
+    "RefiningROIHeads",
+    "by_mask_quality",
+    "jittered",
+    "mask_quality",
+    "second_pass_boxes",
+    "worth_a_second_look",
+]
 
 _JITTER = 0.18  # The most that a jittered box's sides spread, as a share of its size.
 _HOPELESS = 0.05  # A second look seldom makes an object of a region that scores less.
-_SAME_BOX = 0.8
+SAME_BOX = 0.8  # The IoU from which two regions get one second look between them.
 
 
-def _paired_iou(first: Tensor, second: Tensor) -> Tensor:
-    corners = torch.minimum(first[:, 2:], second[:, 2:]), torch.maximum(first[:, :2], second[:, :2])
-    shared = (corners[0] - corners[1]).clamp(min=0).prod(1)
-    return shared / (Boxes(first).area() + Boxes(second).area() - shared).clamp(min=1e-6)
+def jittered(boxes: Tensor) -> Tensor:
+    """(..., 4) boxes with each side moved at random, some a little and some a lot."""
+    spread = _JITTER * torch.rand_like(boxes[..., :1]).sqrt()
+    return boxes + sides(boxes).tile(2) * spread * torch.randn_like(boxes)
+
+
+def mask_quality(masks: Tensor) -> Tensor:
+    """The IoU that each of (R, H, W) masks would have if its probabilities were true."""
+    cells = masks.flatten(1)
+    inside = (cells >= 0.5).to(cells.dtype)
+    shared = (cells * inside).sum(1)
+    return shared / (inside.sum(1) + cells.sum(1) - shared).clamp(min=1e-6)
 
 
 def by_mask_quality(
     scores: Tensor, masks: Tensor, threshold: Tensor | float
 ) -> tuple[Tensor, Tensor]:
-    """Multiply each score by the IoU that its mask would have if its probabilities were true.
+    """Multiply each score by its :func:`mask_quality`.
 
     Args:
         masks: (R, H, W) probabilities.
@@ -38,23 +56,23 @@ def by_mask_quality(
     Returns:
         The detections that stay above ``threshold``, best first, and their new scores.
     """
-    cells = masks.flatten(1)
-    inside = (cells >= 0.5).to(cells.dtype)
-    shared = (cells * inside).sum(1)
-    scores = scores * shared / (inside.sum(1) + cells.sum(1) - shared).clamp(min=1e-6)
-    scores, order = scores.sort(descending=True)
+    scores, order = (scores * mask_quality(masks)).sort(descending=True)
     kept = (scores > threshold).nonzero()[:, 0]
     return order[kept], scores[kept]
+
+
+def worth_a_second_look(scores: Tensor, threshold: Tensor | float) -> Tensor:
+    # A higher threshold must only remove detections, and not change the others.
+    return scores > torch.as_tensor(threshold).clamp(max=_HOPELESS)
 
 
 def second_pass_boxes(boxes: Tensor, scores: Tensor, threshold: Tensor | float) -> Tensor:
     """From (R, 1 or K, 4) boxes and (R, K + 1) scores, the distinct boxes that may yet be kept."""
     best, classes = scores[:, :-1].max(1)
-    # A higher threshold must only remove detections, and not change the others.
-    hopeful = (best > torch.as_tensor(threshold).clamp(max=_HOPELESS)).nonzero()[:, 0]
+    hopeful = worth_a_second_look(best, threshold).nonzero()[:, 0]
     count = int(boxes.shape[1])
     own = boxes.flatten(0, 1)[hopeful * count + (classes[hopeful] if count > 1 else 0)]
-    return own[torchvision.ops.nms(own.float(), best[hopeful].float(), _SAME_BOX)]
+    return own[torchvision.ops.nms(own.float(), best[hopeful].float(), SAME_BOX)]
 
 
 class QualityOutputLayers(FastRCNNOutputLayers):
@@ -66,19 +84,25 @@ class QualityOutputLayers(FastRCNNOutputLayers):
         regions = cat([p.proposal_boxes.tensor for p in proposals])
         # An image without objects has no ``gt_boxes``, and no region that would need them.
         wanted = cat([p.get_fields().get("gt_boxes", p.proposal_boxes).tensor for p in proposals])
-        on_object = (classes < self.num_classes).nonzero()[:, 0]
-        deltas = deltas.unflatten(1, (-1, 4))
-        own = deltas[on_object, classes[on_object].clamp(max=deltas.shape[1] - 1)]
-        boxes = self.box2box_transform.apply_deltas(own, regions[on_object])
-        quality = logits.new_zeros(len(logits))
-        quality[on_object] = _paired_iou(boxes.detach(), wanted[on_object])
-        targets = F.one_hot(classes, self.num_classes + 1) * quality[:, None]
-        targets[:, -1] = 1 - quality
-        losses = {
-            "loss_cls": F.cross_entropy(logits, targets, reduction="sum") / max(len(logits), 1),
-            "loss_box_reg": giou_loss(boxes, wanted[on_object], "sum") / max(len(on_object), 1),
-        }
+        boxes = self.box2box_transform.apply_deltas(own_deltas(deltas, classes), regions)
+        losses = self.unweighted_losses(logits, boxes, wanted, classes)
         return {name: loss * self.loss_weight.get(name, 1.0) for name, loss in losses.items()}
+
+    def unweighted_losses(
+        self, logits: Tensor, boxes: Tensor, wanted: Tensor, classes: Tensor
+    ) -> dict[str, Tensor]:
+        """For R regions, given the boxes that they predict. A class of -1 marks padding."""
+        valid, on_object = classes >= 0, (classes >= 0) & (classes < self.num_classes)
+        iou, giou = iou_and_giou(boxes, wanted)
+        quality = torch.where(on_object, iou.detach(), 0)[:, None]
+        is_class = classes[:, None] == torch.arange(self.num_classes, device=classes.device)
+        targets = torch.cat([is_class * quality, 1 - quality], dim=1) * valid[:, None]
+        box_loss = torch.where(on_object, 1 - giou, 0).sum()
+        class_loss = F.cross_entropy(logits, targets, reduction="sum")
+        return {
+            "loss_cls": class_loss / valid.sum().clamp(min=1),
+            "loss_box_reg": box_loss / on_object.sum().clamp(min=1),
+        }
 
 
 @ROI_HEADS_REGISTRY.register()
@@ -144,13 +168,11 @@ class RefiningROIHeads(StandardROIHeads):
             return proposals
         positives = self.batch_size_per_image * self.positive_fraction
         true = objects.gt_boxes.tensor.repeat(math.ceil(positives / len(objects)), 1)
-        sides = (true[:, 2:] - true[:, :2]).repeat(1, 2)
-        spread = _JITTER * torch.rand_like(true[:, :1]).sqrt()
-        boxes = Boxes(true + sides * spread * torch.randn_like(true))
+        boxes = Boxes(jittered(true))
         boxes.clip(proposals.image_size)
-        jittered = Instances(proposals.image_size, proposal_boxes=boxes)
-        jittered.objectness_logits = proposals.objectness_logits.new_zeros(len(boxes))
-        return Instances.cat([proposals, jittered[boxes.nonempty()]])
+        extra = Instances(proposals.image_size, proposal_boxes=boxes)
+        extra.objectness_logits = proposals.objectness_logits.new_zeros(len(boxes))
+        return Instances.cat([proposals, extra[boxes.nonempty()]])
 
     def _sample_proposals(
         self, matched_idxs: Tensor, matched_labels: Tensor, gt_classes: Tensor
