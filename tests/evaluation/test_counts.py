@@ -105,7 +105,7 @@ def test_the_page_shows_the_worst_image_first_and_names_stay_text(shapes):
     detections[0].append(detections[0][0] | {"score": 0.9})
     detections[2] += [detections[2][0] | {"score": 0.9}] * 2 + [detections[2][0] | {"score": 0.1}]
     page = render_page("<b>", dataset, detections, {"segm": {"AP": 1.0}}, [0.5] * 3)
-    assert re.findall(r"(\d+).jpg <.*: (.*)<", page) == [
+    assert re.findall(r"(\d+).jpg <.*: ([^<]*)<", page) == [
         ("0003", "2 duplicate"),
         ("0001", "1 duplicate"),
     ]
