@@ -46,6 +46,7 @@ class Shape(NamedTuple):
     detection: Detection
     colour: tuple[int, ...]  # BGR
     texts: Sequence[str]  # Its label is the first of these for which there is room.
+    must_be_named: bool = False  # The label may hide the object, however many others there are.
 
 
 def draw(
@@ -73,7 +74,7 @@ def draw(
             colour, texts = _colour(d["track"]), [f"{name} #{d['track']}", f"#{d['track']}"]
         elif tracked:
             colour = _GREY
-        shapes.append(Shape(d, colour, texts if scores and not areas else [name]))
+        shapes.append(Shape(d, colour, texts if scores and not areas else [name], "track" in d))
     canvas = as_picture(pixels)
     return draw_shapes(canvas.copy() if canvas is pixels and not in_place else canvas, shapes)
 
@@ -86,7 +87,7 @@ def draw_shapes(canvas: np.ndarray, shapes: Sequence[Shape], scale: int = 0) -> 
     labels = _Labels(canvas, size=max(min(scale // 55, 60), 9), crowded=len(shapes) > 5)
     # Small objects lie on top, and have the least choice of a place.
     for shape, patch in zip(ordered[::-1], patches[::-1], strict=True):
-        labels.add(shape.texts, *patch)
+        labels.add(shape, *patch)
     return canvas
 
 
@@ -121,11 +122,13 @@ class _Labels:
         # numpy's zeros take memory only where they are written to.
         self._covered, self._written = np.zeros((2, *canvas.shape[:2]), bool)
 
-    def add(self, texts: Sequence[str], mask: np.ndarray, left: int, top: int) -> None:
+    def add(self, shape: Shape, mask: np.ndarray, left: int, top: int) -> None:
         covered = self._covered[top : top + len(mask), left : left + mask.shape[1]]
-        labels = [_label(text, self._size) for text in texts]
-        if self._crowded:  # A label much wider than its object would hide the neighbours.
-            labels = [label for label in labels if label.shape[1] <= 1.5 * mask.shape[1]]
+        labels = [_label(text, self._size) for text in shape.texts]
+        if self._crowded:  # Labels must not hide the objects, or their neighbours.
+            most, shortest = np.count_nonzero(mask) / 2, labels[-1:] * shape.must_be_named
+            labels = [x for x in labels if x.size <= most and x.shape[1] <= 1.5 * mask.shape[1]]
+            labels = labels or shortest
         if labels and mask.size:
             step = max(min(mask.shape) // 24, 1)
             own = mask[::step, ::step]

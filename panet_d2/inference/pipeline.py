@@ -4,6 +4,7 @@ Frames are cut into tiles, resized on threads, run in batches, and joined again.
 ``TEST.TILE.SIZE``, a frame is one tile.
 """
 
+import copy
 import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -44,6 +45,8 @@ class _Tile:
     frame: Frame
     box: Box
     all_boxes: list[Box]  # of its frame
+    blanks: dict[bytes, list[Detection]]  # what its frame's tiles of a single colour gave
+    colour: bytes | None = None  # if it has only one
     input: dict[str, Any] | None = None  # None again once it has run
     detections: list[Detection] = field(default_factory=list)
     output: dict[str, Any] | None = None
@@ -116,17 +119,24 @@ class Pipeline:
         tiling = self.cfg.TEST.TILE
         for frame in frames:
             boxes = tiles_of(frame.pixels.shape[:2], tiling.SIZE, tiling.OVERLAP)
-            for box in boxes:
-                yield _Tile(frame, box, boxes)
+            blanks: dict[bytes, list[Detection]] = {}
+            yield from (_Tile(frame, box, boxes, blanks) for box in boxes)
 
     def _prepare(self, tile: _Tile) -> _Tile:
         frame, (x0, y0, x1, y1) = tile.frame, tile.box
+        if frame.error:
+            return tile
+        pixels, whole = frame.pixels[y0:y1, x0:x1], len(tile.all_boxes) == 1
+        # The margins of a slide or a map are many equal tiles, of which one need run.
+        if not whole and (pixels[0] == pixels[0, 0]).all() and (pixels == pixels[0]).all():
+            tile.colour = pixels[0, 0].tobytes()
+            if tile.colour in tile.blanks:
+                tile.detections = copy.deepcopy(tile.blanks[tile.colour])
+                return tile
         try:
-            if not frame.error:
-                pixels = frame.pixels[y0:y1, x0:x1]
-                tile.input = model_input(self.cfg, pixels, frame.file_name, for_run_model=True)
-                if len(tile.all_boxes) > 1:  # What a model looks up by name is of the whole image.
-                    tile.input.pop("file_name", None)
+            tile.input = model_input(self.cfg, pixels, frame.file_name, for_run_model=True)
+            if not whole:  # What a model looks up by name is of the whole image.
+                tile.input.pop("file_name", None)
         except Exception as error:
             frame.error = error
         return tile
@@ -172,6 +182,8 @@ class Pipeline:
             for tile, output in zip(batch, run_model(self.model, self.cfg, inputs), strict=True):
                 tile.detections = self._records(output)
                 tile.output = output if outputs else None
+                if tile.colour:
+                    tile.blanks[tile.colour] = copy.deepcopy(tile.detections)
         except Exception as error:  # An odd image can make a model raise almost anything.
             if len(batch) == 1:
                 batch[0].frame.error, batch[0].input = error, None

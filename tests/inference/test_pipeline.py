@@ -14,6 +14,7 @@ from panet_d2.evaluation.loop import evaluate
 from panet_d2.inference import pipeline
 from panet_d2.inference.build import build_model
 from panet_d2.inference.pipeline import Pipeline
+from panet_d2.inference.tiling import JoinedObjects, tiles_of
 
 # The first three are padded alike, and the others are not.
 SIZES = [(96, 128), (96, 120), (96, 100), (96, 200), (140, 96), (96, 128), (96, 200)]
@@ -63,6 +64,20 @@ def test_scores_do_not_depend_on_the_batch_size_with_tiles_either(trained, shape
         scores = [evaluate(p.model, p.card, read_dataset(shapes))["segm"] for p in (alone, batched)]
         assert scores[0]["AP"] > 20 and scores[1] == pytest.approx(scores[0], nan_ok=True)
     assert batches == [1] * 4 + [3, 1] + [1] * 8 + [3, 3, 2]
+
+
+def test_blank_tiles_run_once_for_each_colour(trained, shapes, batches):
+    canvas = np.zeros((96, 96 * 30, 3), np.uint8)
+    canvas[:, -128:], canvas[:, :1000] = cv2.imread(shapes / "0001.jpg"), 255
+    predictor = Predictor(trained, ["TEST.TILE.SIZE", 96, "TEST.BATCH_SIZE", 1], threshold=0.0)
+    found, count = predictor.detect(canvas), len(batches)
+    assert count <= 7 and found[0]["bbox"][0] > 96 * 28
+    tiles = tiles_of(canvas.shape, 96, 0.25)
+    joined = JoinedObjects(tiles)
+    whole = Predictor(trained, threshold=0.0)
+    for tile in tiles:
+        joined.add(tile, whole.detect(canvas[:, tile[0] : tile[2]]))
+    assert joined.detections() == found
 
 
 def test_a_failing_batch_loses_only_the_image_at_fault(trained, monkeypatch):
