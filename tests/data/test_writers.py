@@ -76,6 +76,8 @@ def test_geojson_is_valid_and_yolo_stays_inside_the_image(tmp_path):
     shapes = shapely.from_geojson((tmp_path / "geo/a.geojson").read_text()).geoms
     assert all(shape.is_valid for shape in shapes)
     assert sorted(len(part.interiors) for part in shapes[0].geoms) == [0, 1]
+    for part in shapely.get_parts(shapely.get_parts(shapes)):
+        assert part.exterior.is_ccw and not any(hole.is_ccw for hole in part.interiors)
     (finding,) = write_dataset(source, tmp_path / "yolo", "yolo")
     assert "holes and parts" in finding.message
     numbers = np.array((tmp_path / "yolo/labels/a.txt").read_text().split(), float)
@@ -169,3 +171,12 @@ def test_a_stream_that_breaks_off_leaves_a_whole_dataset(format, tmp_path):
         writer.discard_last()
         raise KeyboardInterrupt
     assert len(read_dataset(tmp_path).require_usable().objects()) == 2
+
+
+@pytest.mark.parametrize("format", ["coco-rle", "geojson"])
+def test_a_polygon_that_covers_no_pixel_is_counted(format, tmp_path):
+    source = coco_set(tmp_path / "in", [[[1, 1, 9, 9, 5, 5]], [[1, 1, 9, 1, 9, 9]]])
+    source = read_dataset(source)
+    source.objects()[0]["segmentation"] = [[1, 1, 9, 1, 5, 1]]
+    (finding,) = write_dataset(source, tmp_path / "out", format)
+    assert finding.objects_left_out == len(read_dataset(tmp_path / "out").objects()) == 1

@@ -111,8 +111,11 @@ class DatasetWriter:
         """The outlines of an object's mask. If it is empty there are none, and that is reported."""
         parts = parts_of(annotation["segmentation"], record["height"], record["width"])
         if not parts:
-            self.cannot_hold("an empty mask", image, objects=1)
+            self.leave_out_empty(image)
         return parts
+
+    def leave_out_empty(self, image: Path) -> None:
+        self.report("Masks that cover no pixel were left out", image.name, objects=1)
 
     def image_folder(self, split: str) -> Path:
         return self.folder / split

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import pycocotools.mask as mask_util
 
 from ...masks.rle import to_rle
 from ..dataset import Annotation, Record, annotation_area
@@ -103,4 +104,8 @@ class CocoWriter(DatasetWriter):
 
 class CocoRleWriter(CocoWriter):
     def segmentation(self, annotation: Annotation, record: Record, image: Path) -> Any:
-        return to_rle(annotation["segmentation"], record["height"], record["width"])
+        rle = to_rle(annotation["segmentation"], record["height"], record["width"])
+        if not mask_util.area(rle):  # type: ignore[call-overload]
+            self.leave_out_empty(image)
+            return None
+        return rle

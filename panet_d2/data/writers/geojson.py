@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import shapely
 
 from ...masks.rle import to_rle
 from ..dataset import Annotation, Record
-from .base import ShapeFileWriter
+from .base import ShapeFileWriter, plain_numbers
 from .outlines import as_geometry, trace
 
 __all__ = ["GeoJsonWriter"]
@@ -40,6 +41,18 @@ class GeoJsonWriter(ShapeFileWriter):
             isinstance(drawn := annotation["segmentation"], list)
             and not as_geometry(parts).is_valid
         ):
-            parts = trace(to_rle(drawn, record["height"], record["width"])) or parts
-        polygons = [shapely.geometry.polygon.orient(p) for p in as_geometry(parts).geoms]
-        return (shapely.MultiPolygon(polygons) if polygons[1:] else polygons[0]).__geo_interface__
+            parts = trace(to_rle(drawn, record["height"], record["width"]))
+            if not parts:
+                self.leave_out_empty(image)
+                return None
+        polygons = [[_closed(ring, hole=n > 0) for n, ring in enumerate(part)] for part in parts]
+        if polygons[1:]:
+            return {"type": "MultiPolygon", "coordinates": polygons}
+        return {"type": "Polygon", "coordinates": polygons[0]}
+
+
+def _closed(ring: np.ndarray, *, hole: bool) -> list:
+    """GeoJSON repeats a ring's first point, and has holes run the other way round."""
+    ring = np.concatenate([ring, ring[:1]])
+    x, y = ring.T
+    return plain_numbers(ring[::-1] if (x[:-1] @ y[1:] > x[1:] @ y[:-1]) == hole else ring)

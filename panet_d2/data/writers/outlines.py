@@ -72,7 +72,12 @@ def _through_edges(corners: np.ndarray) -> np.ndarray:
 
 
 def as_geometry(parts: list[Part]) -> shapely.MultiPolygon:
-    return shapely.MultiPolygon([shapely.Polygon(part[0], part[1:]) for part in parts])
+    return shapely.multipolygons(
+        [
+            shapely.polygons(part[0], list(map(shapely.linearrings, part[1:])) or None)
+            for part in parts
+        ]
+    )
 
 
 def joined(rings: list[np.ndarray]) -> np.ndarray:
