@@ -33,7 +33,8 @@ def generate(folder: Path, images: int = 200, objects: int = 20) -> Path:
         side = int(16 * 12.5 ** random.random())
         coarse = np.pad(random.random((4, 4)) + 0.3, 1)
         patch = cv2.resize(coarse, (side, side), interpolation=cv2.INTER_CUBIC) > 0.5
-        mask = from_patch(patch, *random.integers(280, size=2).tolist(), 480, 640)
+        left, top = random.integers(280, size=2).tolist()
+        mask = from_patch(patch, left, top, 480, 640)
         ids = {"id": number, "image_id": number % images, "category_id": 1}
         annotations.append({**ids, "segmentation": mask})
     listed = [{"id": number, "file_name": f"{number}.jpg"} for number in range(images)]

@@ -23,7 +23,8 @@ class _Inert:
     """Takes whatever a pickle gives to an object, and does nothing with it."""
 
     def __init__(self, *arguments: Any, **_: Any) -> None:
-        self.arguments, self.state = arguments, None
+        self.arguments = arguments
+        self.state: Any = None
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -45,7 +46,7 @@ class _Array(_Inert):
 
 def _numbers(data: Any, dtype: _Dtype, shape: Any, order: str = "C", *_: Any) -> Any:
     """An array; or for anything but numbers, an inert object."""
-    code, byte_order = dtype.arguments[0], dtype.state[1]  # type: ignore[index]
+    code, byte_order = dtype.arguments[0], dtype.state[1]
     if not (isinstance(code, str) and code[:1] in "biuf" and code[1:].isdecimal()):
         return _Inert()
     data = data.encode("latin1") if isinstance(data, str) else data  # as Python 2 wrote bytes
@@ -104,7 +105,7 @@ def _built(value: Any, done: dict[int, Any], depth: int) -> Any:
         return done[id(value)]
     built = value
     if isinstance(value, _Array):
-        shape, dtype, fortran, data = value.state[-4:]  # type: ignore[index]
+        shape, dtype, fortran, data = value.state[-4:]
         if isinstance(data, list) and shape == () and depth:  # How np.save wraps a dict.
             built = _built(data[0], done, depth - 1)
         else:

@@ -119,8 +119,8 @@ class _Labelling:
                 continue
             if _area(rle_box(mask)) < _LEAST_FIT * _area(box):
                 self._doubtful.append(where)
-            annotations[index] = labelled = {**annotations[index], "segmentation": mask}
-            labelled.pop("area", None)  # It was the box's.
+            annotations[index] = {**annotations[index], "segmentation": mask}
+            annotations[index].pop("area", None)  # It was the box's.
             self.made += 1
         for index, annotation in enumerate(annotations):
             # A crowd is no one object. Left as a box, it would keep its image out of training.

@@ -58,7 +58,8 @@ def read_label_studio(path: Path, inventory: Inventory, *, split: str | None = N
             builder.report("note", message, place, files=[file])
             continue
         with builder.reading(place):
-            size = [next(iter(regions), {}).get(f"original_{s}") for s in ("height", "width")]
+            first = regions[0] if regions else {}
+            size = [first.get("original_height"), first.get("original_width")]
             record = builder.add_image(file, size=size, split=side)
             drawing.add(record, _shapes(drawing, regions, record, place))
     return drawing.finish()

@@ -28,9 +28,10 @@ class LabelMeWriter(ShapeFileWriter):
                 kind, outlines = "polygon", list(map(joined, self.parts(annotation, record, image)))
             else:
                 kind, outlines = "rectangle", [np.reshape(annotation["bbox"], (2, 2))]
-            shared = {"group_id": number if outlines[1:] else None, "shape_type": kind, "flags": {}}
+            group = number if outlines[1:] else None
+            shared: dict[str, Any] = {"group_id": group, "shape_type": kind, "flags": {}}
             shapes += [{"label": label, "points": plain_numbers(o), **shared} for o in outlines]
-        content = {
+        content: dict[str, Any] = {
             "version": "5.0.1",  # The release of LabelMe whose fields these are.
             "flags": {},
             "shapes": shapes,

@@ -9,7 +9,7 @@ import shapely
 
 from ...masks.rle import Rle, crop, to_rle
 
-__all__ = ["Part", "as_geometry", "joined", "parts_of", "trace"]
+__all__ = ["Part", "as_geometry", "is_faithful", "joined", "parts_of", "trace"]
 
 Part = list[np.ndarray]  # A connected piece: its outline and then its holes, each (points, 2).
 
@@ -41,10 +41,14 @@ def trace(rle: Rle) -> list[Part]:
             [shapely.get_coordinates(ring)[:-1] for ring in shapely.get_rings(polygon)]
             for polygon in shapely.get_parts(geometry.simplify(tolerance))
         ]
-        drawn = to_rle([joined(part).ravel().tolist() for part in simpler], *rle["size"])
-        if mask_util.iou([drawn], [rle], [0])[0, 0] >= _LEAST_IOU:  # type: ignore[list-item]
+        if is_faithful(list(map(joined, simpler)), rle):
             return simpler if as_geometry(simpler).is_valid else exact
     return exact
+
+
+def is_faithful(outlines: list[np.ndarray], rle: Rle) -> bool:
+    drawn = to_rle([outline.ravel().tolist() for outline in outlines], *rle["size"])
+    return mask_util.iou([drawn], [rle], [0])[0, 0] >= _LEAST_IOU  # type: ignore[list-item]
 
 
 def _exact_parts(patch: np.ndarray, left: int, top: int) -> list[Part]:

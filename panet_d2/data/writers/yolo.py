@@ -9,7 +9,7 @@ import yaml
 from ...masks.rle import to_rle
 from ..dataset import Annotation, Record
 from .base import DatasetWriter
-from .outlines import as_geometry, joined, trace
+from .outlines import Part, is_faithful, joined, trace
 
 __all__ = ["YoloWriter"]
 
@@ -54,9 +54,7 @@ class YoloWriter(DatasetWriter):
         elif masked != (self._kind == "masks"):
             self.report("Boxes and masks are mixed, which Ultralytics cannot train on", image.name)
         if masked and self._kind != "keypoints":
-            # Rounded up, as pycocotools rounds a point that lies just between two of its steps.
-            fractions = np.ceil(self._outline(annotation, record, image) / size * 10**_DIGITS)
-            return (fractions / 10**_DIGITS).ravel().tolist()
+            return self._outline(annotation, record, image).ravel().tolist()
         near, far = np.reshape(annotation["bbox"], (2, 2)) / size
         numbers = [*(near + far) / 2, *(far - near)]
         if self._kind == "keypoints":
@@ -66,18 +64,19 @@ class YoloWriter(DatasetWriter):
         return numbers
 
     def _outline(self, annotation: Annotation, record: Record, image: Path) -> np.ndarray:
-        parts = self.parts(annotation, record, image)
-        height, width = record["height"], record["width"]
+        if not (parts := self.parts(annotation, record, image)):
+            return np.empty(0)
+        size = np.array([record["width"], record["height"]])
+        outline = _in_fractions(parts, size)
         if isinstance(drawn := annotation["segmentation"], list):
-            points = np.concatenate([outline for (outline,) in parts])
-            # Ultralytics refuses points outside the image, and joined parts cancel in overlaps.
-            outside = (points < 0).any() or (points > [width, height]).any()
-            if outside or (parts[1:] and not as_geometry(parts).is_valid):
-                parts = trace(to_rle(drawn, height, width)) or [[points.clip(0, [width, height])]]
-        rings = [ring for part in parts for ring in part]
-        if rings[1:]:
+            # Joining parts that overlap, clipping and rounding can each change what was drawn.
+            mask = to_rle(drawn, record["height"], record["width"])
+            if not is_faithful([outline * size], mask):
+                parts = trace(mask) or parts
+                outline = _in_fractions(parts, size)
+        if sum(map(len, parts)) > 1:
             self.cannot_hold("holes and parts, so a line of no width joins them", image)
-        return joined(rings) if rings else np.empty((0, 2))
+        return outline
 
     def finish(self) -> None:
         # Ultralytics requires both keys, so a set with no split names its images twice.
@@ -94,3 +93,10 @@ class YoloWriter(DatasetWriter):
                 settings["flip_idx"] = [names.index(mirror.get(name, name)) for name in names]
         text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
         (self.folder / "data.yaml").write_text(text, "utf-8")
+
+
+def _in_fractions(parts: list[Part], size: np.ndarray) -> np.ndarray:
+    """One outline, inside the image, since Ultralytics refuses points outside it."""
+    fractions = (joined([ring for part in parts for ring in part]) / size).clip(0, 1)
+    # Rounded up, as pycocotools rounds a point that lies just between two of its steps.
+    return np.ceil(fractions * 10**_DIGITS) / 10**_DIGITS
