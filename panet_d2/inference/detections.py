@@ -1,5 +1,6 @@
 """The steps for one batch: from pixels to a model's input, through the model, to plain records."""
 
+from contextlib import suppress
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
@@ -7,12 +8,14 @@ import pycocotools.mask as mask_util
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN, detector_postprocess
+from detectron2.structures import Boxes, Instances
 from torch import nn
 
 from ..data.augment import ResizeToFit
 from ..data.channels import select_channels
 from ..data.mapper import to_model_format
 from ..fast.precision import autocast
+from ..fast.rcnn import FastGeneralizedRCNN
 from ..layers.stand_ins import stock_type
 from ..masks.paste import paste_as_rle, rles_from_edges
 from ..masks.rle import Rle, from_bitmap, from_label_map
@@ -82,7 +85,7 @@ def run_model(model: Any, cfg: CfgNode, inputs: list[dict[str, Any]]) -> list[di
             return device.on_host(PANetWithTTA(cfg, model)(inputs), place)
         if stock_type(model) is not GeneralizedRCNN:
             return device.on_host(model(inputs), place)
-        found = model.inference(inputs, do_postprocess=False)
+        found = _rcnn_instances(model, inputs)
     sizes = [(item["height"], item["width"]) for item in inputs]
     for instances in found:
         if instances.has("pred_masks"):
@@ -94,6 +97,27 @@ def run_model(model: Any, cfg: CfgNode, inputs: list[dict[str, Any]]) -> list[di
         {"instances": detector_postprocess(output["instances"], *size)}
         for output, size in zip(outputs, sizes, strict=True)
     ]
+
+
+def _rcnn_instances(model: Any, inputs: list[dict[str, Any]]) -> list[Instances]:
+    """At the inputs' sizes. Those with empty boxes are padding, which is dropped on the host."""
+    if isinstance(model, FastGeneralizedRCNN) and model.pads():
+        # ``inference`` would wait to learn the counts. If this fails, it finds out why.
+        with suppress(Exception):
+            found = model.padded_detections(inputs)
+            places = torch.arange(found.boxes.shape[1], device=found.boxes.device)
+            boxes = found.boxes.where((places < found.counts[:, None])[..., None], 0)
+            fields = {"scores": found.scores, "pred_classes": found.classes}
+            fields |= {} if found.masks is None else {"pred_masks": found.masks[:, :, None]}
+            return [
+                Instances(
+                    tuple(item["image"].shape[1:]),
+                    pred_boxes=Boxes(boxes[number]),
+                    **{name: values[number] for name, values in fields.items()},
+                )
+                for number, item in enumerate(inputs)
+            ]
+    return model.inference(inputs, do_postprocess=False)
 
 
 def class_areas(labels: np.ndarray) -> list[Detection]:

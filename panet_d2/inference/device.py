@@ -4,7 +4,6 @@ They are plain tensor code, which never waits for the device. Each is compared w
 when it is first used, and gives way to that if it fails or differs.
 """
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,12 +17,12 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 from ..data.channels import in_threes
+from ..fast.giving_way import give_way
 from ..masks.paste import paste_as_edges, paste_as_rle, rles_from_edges
 from ..masks.rle import subtract
 
 __all__ = ["add_mask_edges", "can_resize", "has_gpu", "on_host", "resized_on_host", "uploaded"]
 
-logger = logging.getLogger(__name__)
 _LARGEST_PINNED = 1 << 27  # Pinned memory is never given back, so more bytes take the slow way.
 
 
@@ -48,7 +47,7 @@ class _OnTrial:
         except torch.OutOfMemoryError:  # The next image may be smaller.
             return None
         except Exception as error:
-            logger.warning("%s is done on the CPU, since on the GPU: %s", self.name, error)
+            give_way(self.name, error)
             self.failed = True
             return None
         self.checked = True
@@ -87,7 +86,7 @@ def _resizes_alike(result: Tensor, *arguments: Any) -> bool:
     return bool((result.short() - _host_resize(*arguments)).abs().max() <= 2)
 
 
-_RESIZE = _OnTrial("Resizing", _upload_and_resize, _resizes_alike)
+_RESIZE = _OnTrial("Resizing on the GPU", _upload_and_resize, _resizes_alike)
 
 
 def uploaded(item: dict[str, Any], device: torch.device) -> dict[str, Any]:
@@ -115,7 +114,7 @@ def _area(mask: Any) -> int:
     return int(mask_util.area(mask))
 
 
-_PASTE = _OnTrial("Pasting masks", paste_as_edges, _pastes_alike)
+_PASTE = _OnTrial("Pasting masks on the GPU", paste_as_edges, _pastes_alike)
 
 
 def add_mask_edges(found: list[Instances], sizes: list[tuple[int, int]]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from ..choices import one_of
-from ..config import load_config
+from ..config import load_config, parse_overrides
 from ..data.inputs import Frame, Input, count_frames, gather_inputs, read_frames
 from ..data.writers import FORMATS
 from ..inference.counting import reaching
@@ -84,6 +84,8 @@ def predict(
             cfg = load_config(str(config)) if isinstance(config, str | Path) else config
             tiling = [] if tile is None else ["TEST.TILE.SIZE", tile]
             model = Predictor(model, [*tiling, *settings], cfg=cfg, threshold=threshold)
+            if cfg is None and "SPEED.COMPILE" not in parse_overrides(settings):
+                model.pipeline.prepare_for(count_frames(files))
         elif settings or (threshold, tile, config) != (None, None, None):
             raise ValueError("A Predictor has its threshold, tiles and settings; give them to it")
         job = _Job(model, _listed(save), _listed(classes), format, track)

@@ -12,6 +12,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from panet_d2 import Predictor, read_dataset
 from panet_d2.data import loader
 from panet_d2.inference import device
+from panet_d2.inference.detections import model_input, run_model
 from panet_d2.masks.paste import paste_as_edges, paste_as_rle, rles_from_edges
 
 
@@ -96,7 +97,29 @@ def test_results_are_the_hosts_even_if_a_step_is_broken(
         torch.testing.assert_close(ours.scores, theirs.scores, atol=2e-3, rtol=0)
         assert (ours.pred_masks != theirs.pred_masks).sum() <= 4
     assert device._RESIZE.checked == device._PASTE.checked == (not fault)
-    assert caplog.text.count("is done on the CPU") == 2 * bool(fault)
+    assert caplog.text.count("on the GPU gives way") == 2 * bool(fault)
+
+
+def test_a_padded_batch_gives_the_same_objects_after_one_wait(
+    trained, shapes, request, monkeypatch
+):
+    predictor = Predictor(trained, threshold=0.3)
+    expected = predictor.detect(shapes)
+    request.getfixturevalue("as_on_a_gpu")
+    monkeypatch.setattr(predictor.model, "pads_on_cpu", True)
+    monkeypatch.setattr(predictor.model, "inference", None)  # It waits for the counts.
+    for ours, theirs in zip(predictor.detect(shapes), expected, strict=True):
+        assert [d["segmentation"] for d in ours] == [d["segmentation"] for d in theirs] != []
+
+    # On the meta device any wait raises, so the first one is the fetch of the results.
+    def on_host(outputs, _):
+        raise SystemExit(tuple(outputs[1]["instances"].mask_edges.shape))
+
+    monkeypatch.setattr(device, "on_host", on_host)
+    inputs = [model_input(predictor.cfg, np.zeros((50, 70, 3), "u1"), for_run_model=True)] * 2
+    with pytest.raises(SystemExit) as reached:
+        run_model(predictor.model.to("meta"), predictor.cfg, inputs)
+    assert reached.value.code[1] == 4 * 70
 
 
 def test_a_pinned_batch_is_the_same_batch(shapes, monkeypatch):
