@@ -144,7 +144,45 @@ def write_label_maps(root, scenes):
     return root
 
 
+def write_cvat(root, scenes):
+    body = ""
+    for stem, height, width, objects in scenes:
+        save(root / "images" / f"{stem}.png", np.zeros((height, width), np.uint8))
+        body += f'<image name="{stem}.png" width="{width}" height="{height}">'
+        for name, points in objects:
+            listed = ";".join(f"{x},{y}" for x, y in points)
+            body += f'<polygon label="{name}" points="{listed}"/>'
+        body += "</image>"
+    save(root / "all.xml", f"<annotations>{body}</annotations>")
+    return root
+
+
+def write_label_studio(root, scenes):
+    tasks = []
+    for stem, height, width, objects in scenes:
+        save(root / f"{stem}.png", np.zeros((height, width), np.uint8))
+        percent = 100 / np.array([width, height])
+        values = [{"points": (p * percent).tolist(), "polygonlabels": [n]} for n, p in objects]
+        results = [{"from_name": "label", "value": value} for value in values]
+        tasks.append({"data": {"image": f"{stem}.png"}, "annotations": [{"result": results}]})
+    save(root / "all.json", tasks)
+    return root
+
+
+def write_qupath(root, scenes):
+    for stem, height, width, objects in scenes:
+        save(root / f"{stem}.png", np.zeros((height, width), np.uint8))
+        features = [
+            {"type": "Feature", "properties": {"classification": {"name": name}}}
+            | {"geometry": {"type": "Polygon", "coordinates": [points.tolist()]}}
+            for name, points in objects
+        ]
+        save(root / f"{stem}.geojson", features)
+    return root
+
+
 WRITERS = [write_coco, write_labelme, write_yolo, write_voc, write_cityscapes, write_label_maps]
+WRITERS += [write_cvat, write_label_studio, write_qupath]
 
 
 def noise(seed, height=40, width=40):

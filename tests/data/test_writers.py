@@ -120,6 +120,8 @@ def test_splits_equal_names_and_the_mark_of_a_model_survive(format, tmp_path, pa
     names = [("train", "p_a.png"), ("train", "q_a.jpg"), ("train", "b.png"), ("val", "a.png")]
     assert found == {name: count for count, name in enumerate(names)}
     assert (back.classes, back.model_labelled) == (["é"], "Model-labelled by a test")
+    with pytest.raises(ValueError, match="apart from the data"):
+        write_dataset(back, tmp_path / "out/again")
 
 
 @pytest.mark.parametrize("format", FORMATS)

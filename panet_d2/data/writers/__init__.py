@@ -18,6 +18,7 @@ from ...progress import progress_bar
 from ..dataset import Dataset, Finding, Record
 from ..images import read_record_image
 from ..names import fold
+from ..partition import split_word
 from ..splits import read_checked
 from .base import DatasetWriter
 from .coco import CocoRleWriter, CocoWriter
@@ -80,6 +81,8 @@ def dataset_folder(output: str | Path, source: Dataset) -> Iterator[Path]:
     """A draft, which becomes ``output`` if the block ends well."""
     output = Path(output).expanduser()
     homes = {os.path.dirname(record["file_name"]) for record in source.records}
+    if source.is_split:  # The folder above train/ and val/ is the dataset's.
+        homes |= {os.path.dirname(home) for home in homes if split_word(os.path.basename(home))}
     sources = [Path(path).resolve() for path in (source.source, *homes) if os.path.exists(path)]
     place = output.resolve()
     # Inside its source, the copy would be read as more of that dataset.
