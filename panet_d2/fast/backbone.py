@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from detectron2.layers import cat
 from detectron2.modeling import FPN
+from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem, BottleneckBlock
 from torch import Tensor, nn
 
@@ -97,6 +98,16 @@ class FastFPN(FPN):
         return {name: outputs[name] for name in self._out_features}
 
 
+class FastLastLevel(LastLevelMaxPool):
+    def forward(self, x: Tensor) -> list[Tensor]:
+        if not torch.compiler.is_compiling():
+            return super().forward(x)
+        # A pooling or a strided slice would be compiled anew for odd and even sizes.
+        rows, columns = (2 * torch.arange((side + 1) // 2, device=x.device) for side in x.shape[2:])
+        pixels = x.permute(0, 2, 3, 1).index_select(1, rows).index_select(2, columns)
+        return [pixels.permute(0, 3, 1, 2)]
+
+
 class FastPAFPN(PAFPN, FastFPN):
     pass
 
@@ -116,5 +127,6 @@ REPLACEMENTS: dict[type, type] = {
     BottleneckBlock: FastBottleneckBlock,
     nn.Sequential: FastStage,
     FPN: FastFPN,
+    LastLevelMaxPool: FastLastLevel,
     PAFPN: FastPAFPN,
 }

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..layers.full_precision import full_precision
 from ..layers.ramp import ramps_in
 from .giving_way import give_way
 from .layers import is_eager
@@ -80,7 +81,7 @@ class Compiled:
             if not summary.requires_grad:
                 return [summary]
             parameters = [p for p in module.parameters() if p.requires_grad]
-            with torch.autocast(device.type, enabled=False):
+            with full_precision(device):
                 grads = torch.autograd.grad(summary.sum(), parameters, materialize_grads=True)
             return [summary.detach(), torch.stack([grad.norm() for grad in grads]).norm()]
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from torch import Tensor, nn
 
+from ..layers.full_precision import full_precision
 from ..modeling.panet.box_head import NormedLinear
 from .cpu.group_norm import group_norm_
 from .cpu.winograd import best_tile, winograd_conv
@@ -134,7 +135,7 @@ class _FastConv(nn.Conv2d):
                 return fused
         if y.is_cuda and y.dtype == torch.bfloat16:
             # Autocast would go to float32 and back; the kernel sums in float32 either way.
-            with torch.autocast("cuda", enabled=False):
+            with full_precision(y.device):
                 affine = norm.weight.to(y.dtype), norm.bias.to(y.dtype)
                 y = F.group_norm(y, norm.num_groups, *affine, norm.eps)
         else:

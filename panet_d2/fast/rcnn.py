@@ -105,6 +105,7 @@ class FastGeneralizedRCNN(GeneralizedRCNN):
         vars(self).setdefault("_log", _LateLog()).put(figures)
         return losses
 
+    @torch.no_grad()
     def padded_detections(self, batch: Batch) -> Detections:
         """The whole of inference up to its one wait, which is for ``counts``."""
 

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .full_precision import full_precision
+
 __all__ = ["NMS_KINDS", "mask_nms", "point_nms"]
 
 _DUPLICATE_IOU = 0.5
@@ -66,7 +68,7 @@ def mask_nms(masks: Tensor, classes: Tensor, scores: Tensor, kind: str = "gaussi
     """
     if not torch.jit.is_tracing() and not len(scores):
         return scores
-    with torch.autocast(masks.device.type, enabled=False):
+    with full_precision(masks.device):
         pixels = masks.flatten(1).float()
         shared, areas = pixels @ pixels.transpose(0, 1), pixels.sum(1)
     rank = torch.arange(scores.shape[0], device=scores.device)

@@ -6,6 +6,7 @@ from detectron2.modeling import build_model
 from detectron2.utils.events import EventStorage
 from helpers import SMALL_SOLO, SMALL_STLNET, full_batch
 from padded import DEFAULT, R18, config, scene
+from torch.compiler import set_stance
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -61,8 +62,7 @@ def train(model, inputs):
 
 
 def infer(model, inputs):
-    with torch.no_grad():
-        return model.eval().padded_detections(inputs)
+    return model.eval().padded_detections(inputs)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -108,6 +108,7 @@ def test_one_graph_serves_every_size_count_and_share(name, run, monkeypatch):
         return lambda *inputs: calls.append(graph) or graph(*inputs)
 
     monkeypatch.setattr(compiling.Compiled, "_trial", trial)
+    monkeypatch.setattr(torch.compiler, "set_stance", lambda _: set_stance("fail_on_recompile"))
     torch.compiler.reset()
     model, built, calls = on_meta(name, MODELS[name] | THREE_LEVELS), [], []
     model.compile_passes(backend=backend)

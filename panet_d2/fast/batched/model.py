@@ -55,7 +55,6 @@ def training_losses(
     return losses | of_rpn, figures | rpn_figures
 
 
-@torch.no_grad()
 def detect(model: Any, images: Images, threshold: Tensor) -> Detections:
     rpn, kernels = model.proposal_generator, model.use_kernels
     features = model.backbone(images.normalized(model.pixel_mean, model.pixel_std))

@@ -10,6 +10,7 @@ from detectron2.structures import Boxes
 from torch import Tensor
 
 from ...layers.boxes import clipped, or_unit_box, own_deltas, sides
+from ...layers.full_precision import full_precision
 from ...layers.pooler import MultiLevelROIPooler, level_rule
 from ...modeling.panet import refining
 from ..kernels.boxes import nms
@@ -71,7 +72,7 @@ class PaddedHeads:
             self._pool(self.heads.box_pooler, self.heads.box_in_features, boxes)
         )
         # These two layers cost little, and in half precision many scores would tie.
-        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        with full_precision(x.device):
             return self.predictor(x.float())
 
     def _mask_logits(self, boxes: Tensor, classes: Tensor) -> Tensor:
@@ -119,7 +120,6 @@ class PaddedHeads:
             figures |= of_masks
         return losses, figures
 
-    @torch.no_grad()
     def _sample(self, proposals: Regions, objects: Objects) -> _Labelled:
         heads, real = self.heads, objects.classes >= 0
         parts = [proposals, self._jittered(objects)] if self.refines else [proposals]

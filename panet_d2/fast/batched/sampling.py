@@ -46,10 +46,7 @@ class Sample(NamedTuple):
 
     places: Tensor
     positive: Tensor
-
-    @property
-    def valid(self) -> Tensor:
-        return self.places >= 0
+    valid: Tensor
 
 
 def sample(label: Tensor, count: int, fraction: float, rivals: Tensor | None = None) -> Sample:
@@ -66,7 +63,8 @@ def sample(label: Tensor, count: int, fraction: float, rivals: Tensor | None = N
     found, slot = (positives >= 0).sum(1, keepdim=True), torch.arange(count, device=label.device)
     positive = slot < found
     places = torch.where(positive, slot, slot - found + wanted)
-    return Sample(take(torch.cat([positives, negatives], dim=1), places), positive)
+    places = take(torch.cat([positives, negatives], dim=1), places)
+    return Sample(places, positive, places >= 0)
 
 
 def box_loss(head: Any, deltas: Tensor, regions: Tensor, wanted: Tensor, active: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...layers.full_precision import full_precision
 from ..giving_way import give_way
 
 __all__ = ["CHECKS", "assert_same_function", "example", "launch", "usable"]
@@ -28,8 +29,7 @@ def usable(name: str, device: torch.device, *settings: Any) -> bool:
     key = name, device, *settings
     if key not in _passed:
         try:
-            full_precision = torch.autocast(device.type, enabled=False)
-            with torch.inference_mode(False), torch.enable_grad(), full_precision:
+            with torch.inference_mode(False), torch.enable_grad(), full_precision(device):
                 CHECKS[name](device, *settings)
             _passed.add(key)
         except Exception as error:  # Triton, its compilers and the driver all raise their own.

@@ -16,6 +16,7 @@ from detectron2.structures import Boxes, Instances, pairwise_iou
 from torch import Tensor, nn
 
 from ...choices import one_of
+from ...layers.full_precision import full_precision
 from ...masks.rle import Rle, paint
 from ..normalization import NormalizesImages
 from .labels import fine_tuning_labels, sample_windows
@@ -53,7 +54,7 @@ class FittedLinear(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """(R, D) to (R, classes × outputs)."""
-        with torch.autocast(features.device.type, enabled=False):
+        with full_precision(features.device):
             scaled = features.float() * self.scale
             return F.linear(scaled, self.weight.flatten(0, 1), self.bias.flatten())
 

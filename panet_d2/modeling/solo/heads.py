@@ -209,7 +209,7 @@ class DecoupledHead(GridHead):
     def factor(self, output: Any, tower: Tensor, lines: Tensor, size: Size | None) -> Tensor:
         """The soft masks of these rows or columns."""
         weight, bias = output.weight, output.bias
-        if not torch.jit.is_tracing():
+        if lines.is_cpu and not torch.jit.is_tracing():  # A GPU would rather do all than wait.
             # One line to spare, since a convolution needs an output.
             needed, lines = F.pad(lines, (0, 1)).unique(return_inverse=True)
             weight, bias, lines = weight[needed], bias[needed], lines[:-1]

@@ -10,6 +10,7 @@ from detectron2.structures import Boxes, ImageList, Instances, PolygonMasks
 from torch import Tensor
 
 from ...choices import one_of
+from ...layers.full_precision import full_precision
 from ...layers.matrix_nms import NMS_KINDS, mask_nms, point_nms
 from ...masks.rectangles import RectangleMasks
 from ..normalization import NormalizesImages
@@ -180,7 +181,7 @@ class SOLO(NormalizesImages):
         order = scores.argsort(descending=True)[: self.test_topk_per_image]
         kept = (scores[order] >= threshold) & (scores[order] > 0)
         order = order[kept]
-        with torch.autocast(self.device.type, enabled=False):
+        with full_precision(self.device):
             if torch.jit.is_tracing():  # With one to spare, as in ``candidates``.
                 spare = torch.cat([order, order.new_zeros(1)])
                 masks, boxes = (

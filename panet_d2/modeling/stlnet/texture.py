@@ -11,6 +11,7 @@ from detectron2.layers import Conv2d, get_norm
 from torch import Tensor, nn
 
 from ...choices import one_of
+from ...layers.full_precision import full_precision
 from ...layers.resize import average_to, bilinear_matrix, length
 from .counting import QUANTIZERS, co_occurrence, histogram, quantize, similarity
 
@@ -84,7 +85,7 @@ class TextureEnhancement(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         embedded = _precise(self.embed(x))
-        with torch.autocast(x.device.type, enabled=False):
+        with full_precision(x.device):
             mean, centres, encoding = self.count(embedded)
             counts = self.counts(torch.stack([centres, histogram(encoding)], 1)[..., None])
             mean = mean[:, :, None, None].expand(-1, -1, self.levels, -1)
@@ -154,7 +155,7 @@ class PyramidTexture(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         embedded = _precise(self.divisible(self.embed(x)))
-        with torch.autocast(x.device.type, enabled=False):
+        with full_precision(x.device):
             features = self.region_features(embedded)
         return self.spread(features, x)
 
