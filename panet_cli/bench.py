@@ -25,8 +25,17 @@ def add_commands(verbs: Any) -> None:
         help=f"{MODEL} or a config (default: COCO/panet_R_50_2x)",
     )
     add("--data", **MANY, help="labelled images to run on (default: generated ones)")
-    add("--sizes", nargs="+", default=["800x1333", "320x512"], metavar="SHORTxLONG")
-    add("--batches", nargs="+", type=int, default=[1, 2], metavar="N")
-    add("--modes", nargs="+", default=["inference", "training"], choices=["inference", "training"])
-    add("--models", nargs="+", help="some of: ours plain matched detectron2 torchvision tuned")
+    add("--sizes", nargs="+", metavar="SHORTxLONG", help="(default: 800x1333 320x512)")
+    add("--batches", nargs="+", type=int, metavar="N", help="(default: 1 2)")
+    add("--modes", nargs="+", choices=["inference", "training"], help="(default: both)")
+    add(
+        "--models",
+        nargs="+",
+        help="some of: ours compiled plain matched detectron2 mixed torchvision tuned ultralytics",
+    )
+    add(
+        "--targets",
+        action="store_true",
+        help="measure this device's speed targets and, with MODEL and --data, the change in AP",
+    )
     add("--runs", type=int, metavar="N", help="batches timed (default: 3 on the CPU, 10 on a GPU)")

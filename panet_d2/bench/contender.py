@@ -1,5 +1,7 @@
 """What every timed model shares: the clock, the fixed boxes and stand-ins for trained outputs."""
 
+import itertools
+
 import torch
 import torchvision
 from detectron2.layers import FrozenBatchNorm2d
@@ -26,6 +28,7 @@ class Contender:
     def __init__(self, device: str, case: Case) -> None:
         self.device, self.case, self.clock = device, case, Stopwatch(device.startswith("cuda"))
         self.records: list[Record] = []
+        self._boxes: dict[tuple, Tensor] = {}
 
     def __call__(self, records: list[Record]) -> dict[str, float]:
         self.records = records
@@ -36,15 +39,17 @@ class Contender:
             self.clock.lap("optimizer")
         else:
             with torch.no_grad():
-                self.infer()
+                self.infer_folder() if self.case.folder else self.infer()
             self.clock.lap("paste")
         return dict(self.clock.seconds)
 
     def boxes(self, sizes: list[tuple[int, int]], count: int) -> list[Tensor]:
-        boxes = [
-            fixed_boxes(r, size, count).to(self.device)
-            for r, size in zip(self.records, sizes, strict=True)
-        ]
+        """For each image. They are kept on the device, since sending them would count as a wait."""
+        boxes = []
+        for record, size in zip(itertools.cycle(self.records), sizes):
+            if (key := (record["file_name"], *size, count)) not in self._boxes:
+                self._boxes[key] = fixed_boxes(record, size, count).to(self.device)
+            boxes.append(self._boxes[key])
         self.clock.lap("ignored")
         return boxes
 
@@ -56,6 +61,13 @@ class Contender:
 
     def infer(self) -> None:
         raise NotImplementedError
+
+    def infer_folder(self) -> None:
+        """An image at a time, as the peers' own predictors go."""
+        for record in list(self.records):
+            self.records = [record]
+            self.infer()
+            self.clock.lap("paste")
 
 
 def disc_like(grids: Tensor) -> Tensor:

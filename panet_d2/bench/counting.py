@@ -1,46 +1,40 @@
 """What a pass asks of its device: how many kernels, and how many waits for them."""
 
-import warnings
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch.profiler import DeviceType, ProfilerActivity, profile
+from torch.profiler import DeviceType, ProfilerActivity, profile, record_function
 
-__all__ = ["count_work"]
+__all__ = ["count_work", "tally"]
 
-_READS = {"aten::item", "aten::nonzero", "aten::equal", "torchvision::nms"}
+_WAITS = ("cudaStreamSynchronize", "cudaDeviceSynchronize")
+_LABEL = "counted pass"
 
 
 def count_work(run: Callable[[], Any], *, cuda: bool) -> dict[str, int]:
-    """A CPU has neither. There they are torch's operators, and those of them that read a result."""
+    """On a CPU, which has neither, the operators that Python calls."""
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * cuda]
+    with profile(activities=activities) as profiler, record_function(_LABEL):
+        run()
+    return tally(profiler.events(), cuda=cuda)
+
+
+def tally(events: Sequence[Any], *, cuda: bool) -> dict[str, int]:
     if not cuda:
-        with profile(activities=[ProfilerActivity.CPU]) as profiler:
-            run()
-        names = Counter(event.name for event in profiler.events() if _is_outermost(event))
-        return {"kernels": names.total(), "waits": sum(names[name] for name in _READS)}
-    strictness = torch.cuda.get_sync_debug_mode()
-    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                run()
-            finally:
-                torch.cuda.set_sync_debug_mode(strictness)
-        torch.cuda.synchronize()
+        return {"operators": sum(map(_is_outermost_operator, events))}
+    on_device = [event for event in events if event.device_type == DeviceType.CUDA]
+    on_host = [event for event in events if event.device_type != DeviceType.CUDA]
+    # The profiler itself waits once the pass is over.
+    end = max(event.time_range.end for event in on_host if event.name == _LABEL)
     return {
-        "kernels": sum(event.device_type == DeviceType.CUDA for event in profiler.events()),
-        "waits": sum("called a synchronizing" in str(warning.message) for warning in caught),
+        "kernels": sum(not event.is_user_annotation for event in on_device),
+        "waits": sum(event.name in _WAITS and event.time_range.start < end for event in on_host),
     }
 
 
-def _is_outermost(event: Any) -> bool:
-    """An operator that no other operator called. A conversion to a Python value does not count."""
-
+def _is_outermost_operator(event: Any) -> bool:
     def is_operator(name: str) -> bool:
-        return "::" in name and not name.startswith(("autograd", "torch::", "aten::is_nonzero"))
+        return "::" in name and not name.startswith(("autograd", "torch::"))
 
     parent = event.cpu_parent
     while parent and not is_operator(parent.name):

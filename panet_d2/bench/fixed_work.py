@@ -9,6 +9,7 @@ from detectron2.modeling import GeneralizedRCNN, SemanticSegmentor
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
+from ..fast.rcnn import FastGeneralizedRCNN
 from ..modeling import SOLO, ClassicRCNN
 from .contender import Contender, disc_like
 from .workload import fixed_boxes
@@ -57,6 +58,28 @@ def _rcnn(model: GeneralizedRCNN, run: Contender) -> None:
     run.lap_after(heads, "heads" if run.case.training else "mask")
     model.proposal_generator.register_forward_hook(fixed_proposals)
     heads.forward_with_given_boxes = fixed_detections
+
+
+@fix_work.register
+def _padded_rcnn(model: FastGeneralizedRCNN, run: Contender) -> None:
+    """The padded passes work on every slot whatever they find. Only the pasting needs fixing."""
+    if not model.pads():
+        return _rcnn(model, run)
+    infer = model.inference
+
+    def fixed_results(*arguments: Any, **options: Any) -> list[Instances]:
+        found = infer(*arguments, **options)
+        run.clock.lap("whole network")
+        results = _detections(run, found, model.roi_heads.num_classes)
+        for own, fixed in zip(found, results, strict=True):
+            if own.has("pred_masks"):
+                grids = own.pred_masks.new_empty(len(fixed), *own.pred_masks.shape[1:])
+                fixed.pred_masks = disc_like(grids)
+        run.clock.lap("ignored")
+        return results
+
+    run.lap_after(model, "forward")
+    vars(model)["inference"] = fixed_results
 
 
 def _detections(run: Contender, found: list[Instances], num_classes: int) -> list[Instances]:

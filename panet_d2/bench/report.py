@@ -1,5 +1,6 @@
 """``panet bench`` as one call: from a model and some images to a report of timings."""
 
+import importlib.util
 import itertools
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -19,11 +20,11 @@ from ..inference.onnx_model import OnnxModel, is_onnx
 from ..modeling.families import family_of
 from ..weights.checkpoint import read_checkpoint
 from ..weights.settings import describe
-from .contenders import CONTENDERS
+from .contenders import CONTENDERS, usual_contenders
 from .timing import benchmark, describe_machine
 from .workload import Case
 
-__all__ = ["bench"]
+__all__ = ["PUBLISHED_PANET", "bench", "config_of", "labelled_images"]
 
 PUBLISHED_PANET = "COCO/panet_R_50_2x"
 
@@ -34,9 +35,9 @@ def bench(
     config: str | None = None,
     settings: dict[str, Any] | None = None,
     dataset: Dataset | None = None,
-    sizes: Sequence[tuple[int, int]] = ((800, 1333), (320, 512)),
-    batches: Sequence[int] = (1, 2),
-    modes: Sequence[str] = ("inference", "training"),
+    sizes: Sequence[tuple[int, int]] | None = None,
+    batches: Sequence[int] | None = None,
+    modes: Sequence[str] | None = None,
     contenders: Sequence[str] | None = None,
     runs: int | None = None,
 ) -> dict[str, Any]:
@@ -48,11 +49,13 @@ def bench(
         contenders: some of ``CONTENDERS``. By default, all that do the model's job.
         runs: the batches timed in each case.
     """
+    sizes, batches = sizes or ((800, 1333), (320, 512)), batches or (1, 2)
+    modes = modes or ("inference", "training")
     source = config or model or PUBLISHED_PANET
     is_weights = model and Path(model).exists() and Path(model).suffix not in (".yaml", ".yml")
     weights = str(model) if is_weights else ""
     exported = OnnxModel(weights) if is_onnx(weights) else None
-    cfg = exported.source_cfg if exported else _config_of(source, weights)
+    cfg = exported.source_cfg if exported else config_of(source, weights)
     apply_overrides(cfg, (settings or {}) | ({"MODEL.DEVICE": "cpu"} if exported else {}))
     names = _contenders(cfg, contenders)
     runs = (3 if cfg.MODEL.DEVICE == "cpu" else 10) if runs is None else runs
@@ -91,7 +94,8 @@ def labelled_images(dataset: Dataset | None) -> Iterator[list[Record]]:
         yield records
 
 
-def _config_of(source: str, weights: str) -> CfgNode:
+def config_of(source: str, weights: str) -> CfgNode:
+    """``source`` is a config, or else the same as ``weights``."""
     if source != weights:
         return load_config(source)
     if card := describe(read_checkpoint(weights)):
@@ -102,9 +106,12 @@ def _config_of(source: str, weights: str) -> CfgNode:
 def _contenders(cfg: CfgNode, names: Sequence[str] | None) -> list[str]:
     if unknown := set(names or ()) - set(CONTENDERS):
         raise ValueError(f"--models has {sorted(unknown)}; choose from {list(CONTENDERS)}")
+    if "ultralytics" in (names or ()) and not importlib.util.find_spec("ultralytics"):
+        raise ValueError("--models has ultralytics, which is not installed")
     family = family_of(cfg)
     # Only another instance segmentor is a peer of Mask R-CNN.
-    return list(names or (("ours", "plain") if family.semantic or family.staged else CONTENDERS))
+    alone = family.semantic or family.staged
+    return list(names or (("ours", "plain") if alone else usual_contenders(cfg.MODEL.DEVICE)))
 
 
 def _as_exported(model: OnnxModel, records: list[Record], batches: Sequence[int]) -> list[Case]:

@@ -23,6 +23,7 @@ from detectron2.config import CfgNode
 from ..data.dataset import Record
 from ..progress import progress_bar
 from .contenders import make_contender
+from .counting import count_work
 from .workload import Case
 
 __all__ = ["benchmark", "describe_machine", "peak_resident_bytes", "time_in_turns"]
@@ -60,7 +61,7 @@ def peak_resident_bytes() -> int:
 
 def _start(make: Callable[[], Runner]) -> None:
     warnings.simplefilter("ignore")
-    logging.disable()
+    logging.disable(logging.INFO)  # A warning may say that a fast path was not taken.
     _worker["before"] = psutil.Process().memory_info().rss
     _worker["run"] = make()
 
@@ -68,9 +69,12 @@ def _start(make: Callable[[], Runner]) -> None:
 def _run(records: list[Record], cuda: bool) -> tuple[dict[str, float], int]:
     seconds = _worker["run"](records)
     seconds.pop("ignored", None)
-    return seconds, torch.cuda.max_memory_allocated() if cuda else peak_resident_bytes() - _worker[
-        "before"
-    ]
+    held = torch.cuda.max_memory_allocated() if cuda else peak_resident_bytes() - _worker["before"]
+    return seconds, held
+
+
+def _count(records: list[Record], cuda: bool) -> dict[str, int]:
+    return count_work(lambda: _worker["run"](records), cuda=cuda)
 
 
 def time_in_turns(
@@ -79,19 +83,26 @@ def time_in_turns(
     *,
     cuda: bool,
     done: Callable[[], Any] = bool,
+    counted: Callable[[str, dict[str, int]], Any] | None = None,
 ) -> dict[str, tuple[dict[str, float], int]]:
-    """For each runner: the mean seconds of each stage, and the peak bytes, weights included."""
+    """For each runner: the mean seconds of each stage, and the peak bytes, weights included.
+
+    Args:
+        counted: is given each runner's name and its :func:`count_work` for one more batch.
+    """
     context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     context.set_forkserver_preload([__name__])
     timings: dict[str, list] = {name: [] for name in makers}
     with ExitStack() as stack:
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in makers}
         jobs: list[Any] = [pool.submit(_start, makers[name]) for name, pool in pools.items()]
-        # cuDNN plans each new shape at length, which a real job does only once.
-        for batch in batches if cuda else []:
+        # cuDNN plans each new shape at length, and a CUDA graph is recorded when it comes again.
+        for batch in batches * 2 if cuda else []:
             jobs += [pool.submit(_run, batch, cuda) for pool in pools.values()]
         for job in jobs:
             job.result()
+        for pool in pools.values() if cuda else ():  # Compiling and its trials are not the job.
+            pool.submit(torch.cuda.reset_peak_memory_stats).result()
         for number, batch in enumerate([batches[0], *batches]):
             for name, pool in pools.items():
                 time.sleep(0 if cuda else _COOL_DOWN)
@@ -99,6 +110,9 @@ def time_in_turns(
                 if number:
                     timings[name].append(timing)
                     done()
+        for name, pool in pools.items():
+            if counted:
+                counted(name, pool.submit(_count, batches[0], cuda).result())
     return {
         name: (
             {stage: float(np.mean([t[stage] for t, _ in runs])) for stage in runs[0][0]},
@@ -117,7 +131,7 @@ def benchmark(
     cases: Sequence[Case],
     runs: int,
 ) -> list[dict[str, Any]]:
-    """A record for each case and model: mean seconds a batch, by stage, and peak memory."""
+    """A record for each case and model: mean seconds a batch, by stage, memory and counts."""
     results, cuda = [], cfg.MODEL.DEVICE.startswith("cuda")
     with progress_bar(None, "timing", unit="batch", total=len(cases) * len(names) * runs) as bar:
         for case in cases:
@@ -126,8 +140,11 @@ def benchmark(
             makers = {
                 name: functools.partial(make_contender, name, cfg, weights, case) for name in names
             }
+            counts: dict[str, dict[str, int]] = {}
             try:
-                timed = time_in_turns(dict(makers), batches, cuda=cuda, done=bar.update)
+                timed = time_in_turns(
+                    dict(makers), batches, cuda=cuda, done=bar.update, counted=counts.__setitem__
+                )
             except (BrokenProcessPool, torch.OutOfMemoryError) as error:
                 raise MemoryError(
                     f"{case} ran out of memory; choose fewer --models or smaller --batches"
@@ -144,6 +161,7 @@ def benchmark(
                     ),
                     "stages": stages,
                     "peak_memory_mb": peak / 1e6,
+                    "counts": counts[name],
                 }
                 for name, (stages, peak) in timed.items()
             ]

@@ -1,8 +1,10 @@
 """The work that every benchmarked model is given, and the clock that splits it into stages."""
 
+import itertools
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ class Case:
     batch: int
     proposals: int = 1000
     detections: int = 100
+    folder: bool = False  # A batch is then a folder of files, which each model runs its own way.
 
 
 def fixed_boxes(record: Record, size: tuple[int, int], count: int) -> Tensor:
@@ -47,18 +50,29 @@ def fixed_boxes(record: Record, size: tuple[int, int], count: int) -> Tensor:
 
 
 class Stopwatch:
+    """On a GPU its laps are events in the device's queue, so that timing adds no wait."""
+
     def __init__(self, cuda: bool) -> None:
         self._cuda = cuda
         self.reset()
 
     def reset(self) -> None:
-        self.seconds: dict[str, float] = defaultdict(float)
-        self._last = time.perf_counter()
+        self._laps: list[tuple[str, Any]] = []
+        self.lap("start")
 
     def lap(self, stage: str) -> None:
         """Charge the time since the last lap to ``stage``."""
         if self._cuda:
-            torch.cuda.synchronize()
-        now = time.perf_counter()
-        self.seconds[stage] += now - self._last
-        self._last = now
+            self._laps.append((stage, torch.cuda.Event(enable_timing=True)))
+            self._laps[-1][1].record()
+        else:
+            self._laps.append((stage, time.perf_counter()))
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        if self._cuda:
+            self._laps[-1][1].synchronize()
+        seconds: dict[str, float] = defaultdict(float)
+        for (_, start), (stage, end) in itertools.pairwise(self._laps):
+            seconds[stage] += start.elapsed_time(end) / 1000 if self._cuda else end - start
+        return seconds

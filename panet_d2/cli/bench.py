@@ -3,16 +3,20 @@
 import itertools
 import re
 from argparse import Namespace
+from typing import Any
 
 from tabulate import tabulate
 
 from ..bench.contenders import CONTENDERS
 from ..bench.report import bench
+from ..bench.targets import measure_targets
 from ..config import parse_overrides
 from ..training.run_folder import to_json
 from .data_flags import joined, read_data
 
 __all__ = ["run"]
+
+_SET_BY_TARGETS = ("config", "sizes", "batches", "modes", "models")
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -23,29 +27,52 @@ def _size(text: str) -> tuple[int, int]:
 
 
 def run(args: Namespace) -> None:
-    report = bench(
-        args.model,
-        config=args.config,
+    report = _report(
+        args,
         settings=parse_overrides(args.settings),
         dataset=joined(read_data(args)) if args.data else None,
-        sizes=[_size(size) for size in args.sizes],
-        batches=args.batches,
-        modes=args.modes,
-        contenders=args.models,
         runs=args.runs,
     )
     if args.json:
         print(to_json(report))
     else:
-        _print_report(report)
+        (_print_targets if args.targets else _print_report)(report)
+
+
+def _report(args: Namespace, **common: Any) -> dict[str, Any]:
+    if not args.targets:
+        sizes = [_size(size) for size in args.sizes or ()]
+        cases = {"sizes": sizes, "batches": args.batches, "modes": args.modes}
+        return bench(args.model, config=args.config, contenders=args.models, **cases, **common)
+    if given := [name for name in _SET_BY_TARGETS if getattr(args, name)]:
+        raise ValueError(f"--targets chooses its own work, so it takes no --{given[0]}")
+    return measure_targets(args.model, **common)
+
+
+def _machine(report: dict) -> str:
+    return "{device}, {threads} threads, torch {torch}".format(**report["machine"])
+
+
+def _print_targets(report: dict) -> None:
+    print(_machine(report))
+    for row in report["speed"]:
+        print(f"\n{row['what']}: the target is {row['target']} of the fastest peer's time")
+        table = [
+            {"": own["model"], "ms": 1000 * own["seconds"], "of the peer": own["ratio"]}
+            | {"peak MB": round(own["peak_memory_mb"]), **own["counts"]}
+            for own in row["models"]
+        ]
+        print(tabulate(table, "keys", floatfmt=".2f"), *filter(None, [row["note"]]), sep="\n")
+    if accuracy := report["accuracy"]:
+        line = "{fast:.2f} on the fast path, {plain:.2f} plain; the target is within {target}"
+        print(f"\nMask AP: {line.format(**accuracy)}")
+    else:
+        print("\nMask AP is not compared: give a trained MODEL and its --data")
 
 
 def _print_report(report: dict) -> None:
     names = dict.fromkeys(row["model"] for row in report["results"])
-    print(
-        "{model} on {data}".format(**report),
-        "({device}, {threads} threads, torch {torch})".format(**report["machine"]),
-    )
+    print(f"{report['model']} on {report['data']} ({_machine(report)})")
     print(tabulate([(name, CONTENDERS[name]) for name in names], tablefmt="plain"))
     for (mode, size, batch), group in itertools.groupby(
         report["results"], lambda row: (row["mode"], row["size"], row["batch"])
@@ -63,12 +90,10 @@ def _print_report(report: dict) -> None:
                 1000 * row["seconds"],
                 f"{row['seconds'] / rows[0]['seconds']:.2f}×",
                 row["peak_memory_mb"],
+                *row["counts"].values(),
             ]
             for row in rows
         ]
         print(f"\n{mode.capitalize()} at {size[0]}×{size[1]}, ms for a batch of {batch}")
-        print(
-            tabulate(
-                table, ["", *stages, "network", "total", "relative", "peak MB"], floatfmt=".0f"
-            )
-        )
+        headers = ["", *stages, "network", "total", "relative", "peak MB", *rows[0]["counts"]]
+        print(tabulate(table, headers, floatfmt=".0f"))

@@ -130,5 +130,5 @@ def test_a_compiled_backbone_keeps_its_keys_and_results(trained, shapes):
     compiled = Predictor(trained, ["SPEED.COMPILE", True])
     with torch.compiler.set_stance(force_backend="eager"):  # The graph, without a C++ build.
         scores = compiled(shapes / "0001.jpg")["instances"].scores
-    assert compiled.model.backbone._compiled_call_impl is not None
+    assert compiled.model.backbone.forward.compiled._passed
     torch.testing.assert_close(scores, expected, atol=1e-3, rtol=0)

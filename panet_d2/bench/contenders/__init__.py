@@ -11,9 +11,9 @@ from ...inference.onnx_model import is_onnx
 from ...modeling.variants import variants
 from ..workload import Case
 from .detectron2 import Detectron2
-from .peers import Exported, Torchvision
+from .peers import Exported, Torchvision, Ultralytics
 
-__all__ = ["CONTENDERS", "make_contender"]
+__all__ = ["CONTENDERS", "make_contender", "usual_contenders"]
 
 CONTENDERS = {
     "ours": "this model on the fast path",
@@ -22,8 +22,17 @@ CONTENDERS = {
     "detectron2": "stock detectron2 Mask R-CNN R50-FPN",
     "torchvision": "torchvision's maskrcnn_resnet50_fpn",
     "tuned": "detectron2's Mask R-CNN R50-FPN on the fast path",
+    "mixed": "stock detectron2 Mask R-CNN R50-FPN in mixed precision",
+    "compiled": "this model on the fast path, compiled and, on a GPU, replayed as CUDA graphs",
+    "ultralytics": "Ultralytics' YOLO26s-seg, if it is installed",
 }
 _STOCK_CONFIG = "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml"
+
+
+def usual_contenders(device: str) -> list[str]:
+    """This model, and the peers that it has if it segments instances."""
+    peers = ["detectron2", *["mixed"] * device.startswith("cuda"), "torchvision", "tuned"]
+    return ["ours", "plain", "matched", *peers]
 
 
 def make_contender(
@@ -37,7 +46,9 @@ def make_contender(
         weights = ""
     if name == "torchvision":
         return Torchvision(cfg.MODEL.DEVICE, case)
-    if name in ("detectron2", "tuned"):
+    if name == "ultralytics":
+        return Ultralytics(cfg.MODEL.DEVICE, case)
+    if name in ("detectron2", "mixed", "tuned"):
         from detectron2 import model_zoo  # It warns on import, which a worker does not show.
 
         own, cfg = cfg, load_config(model_zoo.get_config_file(_STOCK_CONFIG))
@@ -51,11 +62,15 @@ def make_contender(
         if name == "matched"
         else cfg.clone()
     )
-    if name not in ("ours", "tuned"):
+    if name == "compiled":
+        graphs = not case.training and cfg.MODEL.META_ARCHITECTURE == "GeneralizedRCNN"
+        apply_overrides(cfg, {"SPEED.COMPILE": True, "SPEED.CUDA_GRAPHS": graphs})
+    elif name not in ("ours", "tuned"):
+        half = "float16" if cfg.MODEL.DEVICE.startswith("cuda") else "bfloat16"
         plain = {
             "SPEED.ACCELERATE": False,
-            "SPEED.PRECISION": "float32",
+            "SPEED.PRECISION": half if name == "mixed" else "float32",
             "INPUT.MASK_FORMAT": "polygon",
         }
         apply_overrides(cfg, plain)
-    return Detectron2(cfg, weights if name in ("ours", "plain") else "", case)
+    return Detectron2(cfg, weights if name in ("ours", "plain", "compiled") else "", case)

@@ -1,6 +1,7 @@
 """A detectron2 model of any family, from image files to results or to a training step."""
 
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -9,10 +10,12 @@ from detectron2.data.detection_utils import read_image as stock_read_image
 from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 
 from ...data.images import read_image
+from ...data.inputs import Input, read_frames
 from ...data.mapper import RecordMapper
 from ...fast.precision import autocast
 from ...inference.build import build_model
 from ...inference.detections import detect, model_input
+from ...inference.pipeline import Pipeline
 from ...modeling.families import family_of
 from ...training.step import TrainingStep, build_optimizer
 from ...weights.checkpoint import read_checkpoint
@@ -64,7 +67,7 @@ class Detectron2(Contender):
         images = [
             read_image(path) if self.fast else stock_read_image(path, "BGR") for path in paths
         ]
-        inputs = [model_input(self.cfg, image) for image in images]
+        inputs = [model_input(self.cfg, image, for_run_model=self.fast) for image in images]
         self.clock.lap("read")
         if not self.stock:
             detect(self.model, self.cfg, inputs)
@@ -72,3 +75,12 @@ class Detectron2(Contender):
         with autocast(self.cfg, training=False):
             for output in self.model(inputs):
                 instances_to_coco_json(output["instances"].to("cpu"), 0)
+
+    def infer_folder(self) -> None:
+        if not self.fast:
+            return super().infer_folder()
+        pipeline = Pipeline(self.model, self.cfg)
+        files = [Input(Path(record["file_name"])) for record in self.records]
+        for result in pipeline.run(read_frames(files, threads=pipeline.threads)):
+            if result.frame.error:
+                raise result.frame.error

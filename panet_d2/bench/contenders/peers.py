@@ -1,5 +1,7 @@
-"""Models that run outside detectron2: torchvision's Mask R-CNN, and an exported file."""
+"""Models that run outside detectron2: torchvision's and Ultralytics', and an exported file."""
 
+import importlib
+import os
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from ...masks.rle import to_rle
 from ..contender import IDLE_RATE, Contender, disc_like, keep_in_range
 from ..workload import Case
 
-__all__ = ["Exported", "Torchvision"]
+__all__ = ["Exported", "Torchvision", "Ultralytics"]
 
 
 class Exported(Contender):
@@ -34,6 +36,23 @@ class Exported(Contender):
         self.clock.lap("whole graph")
         for output in found:
             to_detections(output)
+
+
+class Ultralytics(Contender):
+    """YOLO26s-seg in eager mode. Its random weights find nothing, so it makes no masks."""
+
+    def __init__(self, device: str, case: Case) -> None:
+        super().__init__(device, case)
+        if case.training:
+            raise ValueError("ultralytics is timed in inference alone; give --modes inference")
+        os.environ.setdefault("YOLO_OFFLINE", "1")  # Or it looks for the internet, and reports use.
+        self.model = importlib.import_module("ultralytics").YOLO("yolo26s-seg.yaml")
+
+    def infer(self) -> None:
+        images = [stock_read_image(record["file_name"], "BGR") for record in self.records]
+        self.clock.lap("read")
+        self.model.predict(images, imgsz=self.case.size[1], device=self.device, verbose=False)
+        self.clock.lap("whole network")
 
 
 class Torchvision(Contender):
