@@ -9,6 +9,7 @@ from detectron2.modeling import GeneralizedRCNN, SemanticSegmentor
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
+from ..fast.batched.roi_heads import Detections
 from ..fast.rcnn import FastGeneralizedRCNN
 from ..modeling import SOLO, ClassicRCNN
 from .contender import Contender, disc_like
@@ -65,21 +66,22 @@ def _padded_rcnn(model: FastGeneralizedRCNN, run: Contender) -> None:
     """The padded passes work on every slot whatever they find. Only the pasting needs fixing."""
     if not model.pads():
         return _rcnn(model, run)
-    infer = model.inference
+    detect, count = model.padded_detections, run.case.detections
 
-    def fixed_results(*arguments: Any, **options: Any) -> list[Instances]:
-        found = infer(*arguments, **options)
+    def fixed_results(batch: list[dict]) -> Detections:
+        found = detect(batch)
         run.clock.lap("whole network")
-        results = _detections(run, found, model.roi_heads.num_classes)
-        for own, fixed in zip(found, results, strict=True):
-            if own.has("pred_masks"):
-                grids = own.pred_masks.new_empty(len(fixed), *own.pred_masks.shape[1:])
-                fixed.pred_masks = disc_like(grids)
+        boxes = torch.stack(run.boxes([tuple(item["image"].shape[1:]) for item in batch], count))
+        scores, masks = torch.ones_like(boxes[..., 0]), found.masks
+        if masks is not None:
+            masks = disc_like(masks.new_empty(len(batch), count, *masks.shape[2:]))
+        fixed = Detections(scores.long().sum(1), boxes, scores, scores.long() * 0, masks)
         run.clock.lap("ignored")
-        return results
+        return fixed
 
-    run.lap_after(model, "forward")
-    vars(model)["inference"] = fixed_results
+    if run.case.training:
+        run.lap_after(model, "forward")
+    vars(model)["padded_detections"] = fixed_results
 
 
 def _detections(run: Contender, found: list[Instances], num_classes: int) -> list[Instances]:
