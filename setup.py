@@ -10,6 +10,6 @@ configs = sorted(".".join(("panet_d2", *folder.parts)) for folder in folders)
 setup(
     packages=[*find_packages(include=["panet_d2*", "panet_cli"]), *configs],
     package_dir={"panet_d2.configs": "configs"},
-    package_data={"panet_d2.comparison": ["*.html"], "panet_d2.evaluation": ["*.html"]}
-    | {name: ["*.yaml", "*.py"] for name in configs},
+    package_data={"": ["*.html", "py.typed"]}
+    | {name: ["*.yaml", "*.py", "*.txt"] for name in configs},
 )

@@ -13,7 +13,9 @@ from collections.abc import Sequence
 
 from . import bench, datasets, predicting, training
 
-__all__ = ["main"]
+__all__ = ["__version__", "main"]
+
+__version__ = "0.2.0"
 
 _KEY = re.compile(r"[A-Z][A-Z_]+(\.[A-Z][A-Z0-9_]*)+|SEED|OUTPUT_DIR|CUDNN_BENCHMARK|VIS_PERIOD")
 _JOINED = re.compile(r"\w+(\.\w+)+=")
@@ -21,6 +23,7 @@ _JOINED = re.compile(r"\w+(\.\w+)+=")
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="panet", description="PANet instance segmentation.")
+    parser.add_argument("--version", action="version", version=f"panet {__version__}")
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="COMMAND")
 
     for group in (datasets, training, predicting, bench):
@@ -48,7 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = parser.parse_args(rest)
     if settings and not args.takes_settings:
         parser.error(f"unrecognized arguments: {' '.join(settings)}")
-    args.settings = settings
+    if args.takes_settings:
+        args.settings = settings
     try:
         from panet_d2.cli import console
     except ImportError as error:

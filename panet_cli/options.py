@@ -16,7 +16,7 @@ def verb(verbs: Any, name: str, summary: str, *shared: str) -> argparse.Argument
     """Add a command, with those of the shared options that it names."""
     epilog = "Config settings may follow as KEY VALUE pairs." if "settings" in shared else None
     command = verbs.add_parser(name, help=summary, description=summary, epilog=epilog)
-    command.set_defaults(takes_settings="settings" in shared, val=[], val_masks=[])
+    command.set_defaults(takes_settings="settings" in shared)
     if "masks" in shared:
         masks = "folder of label maps: one for every set, or one for each --data"
         command.add_argument("--masks", **MANY, metavar="DIR", help=masks)

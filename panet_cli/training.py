@@ -14,9 +14,10 @@ def add_commands(verbs: Any) -> None:
     add("--data", **MANY, metavar="TRAIN", help=SETS)
     add("--val", **MANY, help="validation data (default: the data's own split, or 15%% held out)")
     add("--config", help="a YAML file or a name like quick/panet (default: chosen for you)")
-    models = ["panet", "solo", "decoupled_solo", "solov2", "stlnet", "rcnn"]
-    add("--model", choices=models, help="without --config: what to fit to the data")
-    add("--output", required=True, metavar="RUN", help="the run folder")
+    models = "panet, solo, decoupled_solo, solov2, stlnet or rcnn"
+    add("--model", help=f"without --config, what to fit to the data: {models}")
+    add("--output", metavar="RUN", help="the run folder")
+    add("--dry-run", action="store_true", help="print each setting and its source, and stop")
     add("--from", dest="start", metavar="MODEL", help="a checkpoint to start from")
     add("--resume", action="store_true", help="continue the run in --output")
     add("--num-gpus", type=int, default=1, metavar="N", help="processes on each machine")

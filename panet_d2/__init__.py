@@ -15,29 +15,50 @@ if not getattr(find_spec("cv2"), "origin", None):  # An uninstalled one can leav
         "`pip install opencv-contrib-python-headless` or `conda install -c conda-forge py-opencv`."
     )
 
-from .config import add_panet_config, load_config
+from panet_cli import __version__
+
+from .checking import check
+from .comparison.compare import compare
+from .config import add_keys, add_panet_config, load_config
 from .data.formats import read_dataset
 from .data.splits import register_dataset
+from .data.writers import write_dataset
+from .evaluation.evaluate import evaluate
+from .exporting.export import export
 from .fast import accelerate
 from .inference.predictor import Predictor
+from .labelling.from_boxes import label_dataset
 from .modeling import PAFPN, TextureBranch, add_adaptive_pooling, upgrade_config, upgrade_model
+from .modeling.families import Family, register_family
+from .prediction.predict import predict
 from .training.staged import StagedTrainer
+from .training.train import train
 from .training.trainer import PANetTrainer
-
-__version__ = "0.2.0"
 
 __all__ = [
     "PAFPN",
+    "Family",
     "PANetTrainer",
     "Predictor",
     "StagedTrainer",
     "TextureBranch",
+    "__version__",
     "accelerate",
     "add_adaptive_pooling",
+    "add_keys",
     "add_panet_config",
+    "check",
+    "compare",
+    "evaluate",
+    "export",
+    "label_dataset",
     "load_config",
+    "predict",
     "read_dataset",
     "register_dataset",
+    "register_family",
+    "train",
     "upgrade_config",
     "upgrade_model",
+    "write_dataset",
 ]

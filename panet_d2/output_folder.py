@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
@@ -174,11 +175,10 @@ class OutputFolder:
         if not arriving:
             return
         try:
-            files = {
-                name: _digest(self.draft / name, sync=True)
-                for entry in arriving
-                for name in _files_of(self.draft, entry)
-            }
+            names = [name for entry in arriving for name in _files_of(self.draft, entry)]
+            with ThreadPoolExecutor(16) as threads:  # A disk takes many syncs at once.
+                digests = threads.map(lambda name: _digest(self.draft / name, sync=True), names)
+                files = dict(zip(names, digests, strict=True))
             replaced = {*arriving, *(entry for entry in self.entries() if entry not in keep)}
             self.require_free(sorted(replaced))  # Work takes time, and people go on using files.
             self._retired.mkdir(exist_ok=True)

@@ -4,11 +4,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from detectron2.engine import default_argument_parser
-from helpers import TINY, pairs, tiny_config
+from helpers import TINY, child_config, pairs
 
 import panet_cli
 from panet_d2.cli import console, train_net
-from panet_d2.config import dump_config
 from panet_d2.data.synthetic import generate_shapes
 
 # The comparisons are between float32 paths, which TF32 would blur.
@@ -41,7 +40,7 @@ def data(shapes, tmp_path):
 @pytest.fixture(scope="session")
 def config_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("config") / "tiny.yaml"
-    path.write_text(dump_config(tiny_config()))
+    path.write_text(child_config({k: v for k, v in TINY.items() if "NUM_CLASSES" not in k}))
     return path
 
 

@@ -11,10 +11,13 @@ import cv2
 import numpy as np
 import pytest
 import torch
+import yaml
 from detectron2.structures import BitMasks, Boxes, Instances, Keypoints
 from detectron2.utils.events import EventStorage
 
 from panet_d2 import load_config
+from panet_d2.config import find_config
+from panet_d2.plan.resolve import Request, apply_recipe, set_length
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -61,6 +64,19 @@ def pairs(settings):
 
 def tiny_config(settings=None, name="quick/panet"):
     return load_config(name, pairs(TINY | (settings or {})))
+
+
+def child_config(settings, base="quick/panet"):
+    """The text of a user's YAML file that builds on a shipped config."""
+    return yaml.safe_dump({"_BASE_": str(find_config(base)), **settings})
+
+
+def recipe_for(settings, **options):
+    """The automatic recipe's config. No weights are fetched for it."""
+    request = Request(None, settings, hold_out=False, **options)
+    cfg, splits, recipe = apply_recipe(request)
+    set_length(cfg, request, splits, recipe)
+    return cfg
 
 
 SMALL_SOLO = TINY | {"MODEL.SOLO.NUM_CLASSES": 3, "MODEL.SOLO.NUM_CONVS": 3}

@@ -1,11 +1,13 @@
 import pytest
 import torch
 from detectron2.config import get_cfg
-from helpers import NARROW, assert_trains, full_batch, pairs
+from helpers import NARROW, ROOT, assert_trains, full_batch, pairs
 
 from panet_d2 import add_panet_config, load_config
 from panet_d2.config import dump_config, find_config, flatten, parse_config, shipped_configs
 from panet_d2.inference.build import build_model
+
+SUFFIXES = (".yaml", ".py")
 
 
 def differences(first, second):
@@ -41,6 +43,12 @@ def test_baselines_differ_in_the_three_parts_alone(pair):
         "MODEL.ROI_HEADS.NAME",
         "MODEL.ROI_MASK_HEAD.NAME",
     }
+
+
+def test_the_list_of_shipped_configs_is_whole():
+    folder = ROOT / "configs"
+    files = {p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.suffix in SUFFIXES}
+    assert files == set((folder / "shipped.txt").read_text().split())
 
 
 def test_the_ablation_ends_at_the_papers_model():

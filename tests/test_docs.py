@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def project(data, tmp_path, monkeypatch):
     """A folder with the files that the examples name."""
     monkeypatch.chdir(tmp_path)
-    cfg = tiny_config({"OUTPUT_DIR": "output"})
+    cfg = tiny_config({"OUTPUT_DIR": "output", "SOLVER.OPTIMIZER": "SGD"})
     (tmp_path / "panet.yaml").write_text(dump_config(cfg))
     (tmp_path / "mask_rcnn.yaml").write_text(dump_config(without_panet(cfg)))
     (tmp_path / "photo.jpg").write_bytes((data / "0001.jpg").read_bytes())

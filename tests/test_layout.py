@@ -4,11 +4,11 @@ import sys
 
 from helpers import ENVIRONMENT, PANET, ROOT
 
-ROWS = ["choices", "files", "unpickling", "text", "progress", "compat", "signals"]
+ROWS = ["choices", "files", "unpickling", "text", "progress", "compat", "messages", "signals"]
 ROWS += ["output_folder", "config"]
 ROWS += ["layers", "masks", "modeling", "fast", "data", "weights", "labelling"]
 ROWS += ["inference", "prediction"]
-ROWS += ["evaluation", "plan", "training", "exporting", "bench", "comparison", "cli"]
+ROWS += ["evaluation", "plan", "training", "exporting", "bench", "comparison", "checking", "cli"]
 
 
 def test_imports_run_one_way():

@@ -13,7 +13,7 @@ from published_weights import NARROW_RESNET, narrow_resnet, write_caffe2
 
 from panet_d2 import PANetTrainer, StagedTrainer, load_config
 from panet_d2.config import shipped_configs
-from panet_d2.plan.recipe import prepare
+from panet_d2.plan.resolve import Request, resolve
 
 PUBLISHED = [
     name
@@ -80,13 +80,13 @@ def assert_takes_a_step(trainer):
     trainer.register_hooks([StopAfterAStep()])
     with pytest.raises(Stepped):
         trainer.train()
-    assert trainer.losses and all(loss.isfinite() for loss in trainer.losses.values())
+    assert 0 < trainer.storage.latest()["total_loss"][0] < float("inf")
 
 
 @pytest.mark.parametrize("name", [name for name in PUBLISHED if name.startswith("COCO")])
 def test_coco_recipes_take_a_step(name, files, tmp_path):
     settings = narrowed(name, files, str(tmp_path))
-    trainer = PANetTrainer(*prepare(name, settings), explicit=settings)
+    trainer = PANetTrainer(resolve(Request(name, settings)))
     assert len(trainer.card.classes) == 80
     if any(trainer.cfg.MODEL.RESNETS.DEFORM_ON_PER_STAGE) and not torch.cuda.is_available():
         trainer.resume_or_load(resume=False)
@@ -117,7 +117,7 @@ def test_lazy_recipes_take_a_step(name, files, tmp_path):
         "dataloader.train.num_workers": 0,
         "dataloader.train.mapper.augmentations.0.short_edge_length": 64,
     }
-    assert_takes_a_step(PANetTrainer(*prepare(f"lazy/{name}", settings), explicit=settings))
+    assert_takes_a_step(PANetTrainer(resolve(Request(f"lazy/{name}", settings))))
 
 
 @needs_contrib
@@ -151,4 +151,4 @@ def test_voc_recipes_take_a_step(network, files, tmp_path, monkeypatch):
         "SOLVER.IMS_PER_BATCH": 2,
         "DATALOADER.NUM_WORKERS": 0,
     }
-    assert_takes_a_step(StagedTrainer(*prepare(f"VOC/rcnn_{network}", settings), explicit=settings))
+    assert_takes_a_step(StagedTrainer(resolve(Request(f"VOC/rcnn_{network}", settings))))

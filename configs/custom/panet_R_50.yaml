@@ -30,4 +30,6 @@ SOLVER:
   WARMUP_ITERS: 100
   MAX_ITER: 3000
   CHECKPOINT_PERIOD: 500
+TEST:
+  MASK_NMS_THRESH: 0.1  # Box NMS leaves duplicates that would be counted.
 SEED: 0

@@ -11,8 +11,8 @@ from ..bench.contenders import CONTENDERS
 from ..bench.report import bench
 from ..bench.targets import measure_targets
 from ..config import parse_overrides
-from ..training.run_folder import to_json
-from .data_flags import joined, read_data
+from ..data.sources import Sources, joined
+from ..text import to_json
 
 __all__ = ["run"]
 
@@ -27,10 +27,11 @@ def _size(text: str) -> tuple[int, int]:
 
 
 def run(args: Namespace) -> None:
+    sources = Sources(args.data, masks=args.masks, skip_bad_images=args.skip_bad_images)
     report = _report(
         args,
         settings=parse_overrides(args.settings),
-        dataset=joined(read_data(args)) if args.data else None,
+        dataset=joined(sources.read_data()) if args.data else None,
         runs=args.runs,
     )
     if args.json:

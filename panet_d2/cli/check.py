@@ -1,50 +1,31 @@
 """``panet check``."""
 
-import logging
 from argparse import Namespace
-from contextlib import nullcontext
-from pathlib import Path
 
-from PIL import Image
 from tabulate import tabulate
 
+from ..checking import check
 from ..data.check import summarize
 from ..data.dataset import Dataset, Finding
-from ..data.formats import read_dataset
-from ..inference.overlay import sample_sheet
-from ..output_folder import output_file
-from ..training.run_folder import to_json
+from ..text import to_json
+from .options import keywords
 
 __all__ = ["run"]
 
-logger = logging.getLogger(__name__)
-
 
 def run(args: Namespace) -> int:
-    with output_file(Path(args.sheet)) if args.sheet else nullcontext() as draft:
-        dataset = _read(args)
-        summary = summarize(dataset)
-        if args.json:
-            print(to_json(summary))
-        else:
-            _print_summary(summary)
-        # Bad images do not stop the others from being drawn.
-        sound = all(f.severity != "fault" or f.skippable for f in dataset.findings)
-        good = [record for record in dataset.records if not record.get("bad")]
-        if draft and sound and good:
-            Image.fromarray(sample_sheet(dataset.with_records(good))[..., ::-1]).save(draft)
-        elif draft:
-            logger.warning("%s was not drawn, since the data has faults", args.sheet)
-    return 0 if summary["usable"] else 2
-
-
-def _read(args: Namespace) -> Dataset:
     try:
-        return read_dataset(args.data, args.masks, skip_bad_images=args.skip_bad_images)
+        summary = check(**keywords(args, "json"))
     except (ValueError, OSError) as error:
         if not args.json:
             raise
-        return Dataset(args.data, [], [], {}, [Finding("fault", "Unreadable", 1, [str(error)])])
+        unreadable = Finding("fault", "Unreadable", 1, [str(error)])
+        summary = summarize(Dataset(args.data, [], [], {}, [unreadable]))
+    if args.json:
+        print(to_json(summary))
+    else:
+        _print_summary(summary)
+    return 0 if summary["usable"] else 2
 
 
 def _print_summary(summary: dict) -> None:

@@ -3,17 +3,30 @@
 import functools
 from argparse import Namespace
 
-from ..config import parse_overrides
-from .eval import evaluate_config
-from .train import in_processes, train
+from ..config import load_config, parse_overrides
+from ..evaluation.eval_only import evaluate_config
+from ..training.distributed import launch
+from ..training.train import train
+from .console import print_scores
 
 __all__ = ["run"]
 
 
-def run(args: Namespace) -> int:
+def run(args: Namespace) -> None:
     if not args.config_file:
         raise ValueError("Give a --config-file, such as configs/quick/panet.yaml")
-    overrides = parse_overrides(args.opts)
-    job = evaluate_config if args.eval_only else train
-    work = functools.partial(job, args.config_file, overrides, resume=args.resume)
-    return in_processes(work, args, args.config_file, overrides)
+    config, settings = args.config_file, parse_overrides(args.opts)
+    places = {k: vars(args)[k] for k in ("num_gpus", "num_machines", "machine_rank", "dist_url")}
+    if args.eval_only:
+        cuda = load_config(config, settings).MODEL.DEVICE.startswith("cuda")
+        launch(functools.partial(_evaluate, config, settings, args.resume), cuda, *places.values())
+    else:
+        # As in detectron2, a config without DATASETS.TEST trains on all of its data.
+        result = train(
+            config=config, settings=settings, resume=args.resume, hold_out=False, **places
+        )
+        print_scores(result.get("scores", {}))
+
+
+def _evaluate(config: str, settings: dict, resume: bool) -> None:
+    print_scores(evaluate_config(config, settings, resume=resume))

@@ -102,12 +102,12 @@ def level_shares(
             fusions[0].run_level(i, grid).flatten(1) for i, grid in enumerate(pooled.unbind())
         ]
         best, winner = torch.stack(outputs).max(0)
-        assigned = assign_boxes_to_levels(inputs[1], *pooler.assignment)
+        assigned = assign_boxes_to_levels(inputs[1], *pooler.level_rule)
         # Where every level's ReLU gave 0, none has won.
         cells = (assigned[:, None] * levels + winner)[best > 0]
         wins.add_(cells.bincount(minlength=levels**2).view(levels, levels).cpu())
 
     with pooler.register_forward_hook(count):
         _run(model, cfg, records[:: -(-len(records) // _TIMED_IMAGES)])
-    first = pooler.assignment[0]
+    first = pooler.level_rule[0]
     return {f"P{first + i}": (row / row.sum()).tolist() for i, row in enumerate(wins) if row.any()}

@@ -39,9 +39,7 @@ def _pictures(index: int, entries: list[Entry], dataset: Dataset) -> list[tuple[
         )
     ]
     for entry in entries[:2]:
-        confident = [
-            d for d in entry.runs[0].detections[index] if d["score"] >= entry.runs[0].confident
-        ]
+        confident = entry.runs[0].confident(index)
         drawn.append((entry.name, draw(image, confident, dataset.classes, areas=dataset.semantic)))
     factor = min(_PICTURE_SIDE / max(image.shape[:2]), 1)
     size = [max(round(side * factor), 1) for side in image.shape[1::-1]]

@@ -14,24 +14,25 @@ from ..config import flatten
 from ..data.dataset import Dataset
 from ..data.semantic import as_task
 from ..evaluation.cityscapes import follows_cityscapes
+from ..evaluation.counts import thresholds_for
 from ..evaluation.errors import image_errors
 from ..evaluation.loop import detect_all
 from ..evaluation.matching import counted_detections
 from ..evaluation.results import read_results
+from ..evaluation.room import make_room
 from ..evaluation.scoring import headline, main_metric, score, tasks_of
 from ..inference.build import load_model
 from ..inference.detections import Detection
 from ..inference.onnx_model import is_onnx
 from ..modeling.families import Family, family_of
-from ..plan.fit import room_for_objects
 from ..progress import progress_bar
 from ..training.run_folder import RunFolder
-from ..weights.checkpoint import read_checkpoint
+from ..weights.checkpoint import ModelCard, read_checkpoint
 from .inspection import level_shares, measure_costs
 from .intervals import difference
 from .resampling import Resampled, bootstrap_weights, resampled_scores
 
-__all__ = ["Entry", "Run", "common_task", "compare", "load_entries", "load_run"]
+__all__ = ["Entry", "Run", "build_report", "common_task", "load_entries", "load_run"]
 
 _EXAMPLES = 3
 # Settings that move AP or its meaning, and are no part of what PANet changes.
@@ -54,10 +55,13 @@ class Run:
     metrics: list[dict[str, float]] = field(default_factory=list)
     level_shares: dict[str, list[float]] | None = None
     family: Family | None = None
+    thresholds: list[float] = field(default_factory=list)  # by the dataset's classes
 
-    @property
-    def confident(self) -> float:
-        return self.family.confident if self.family else 0.5
+    def confident(self, image: int) -> list[Detection]:
+        """The detections on one image that a user would act on."""
+        floors = self.thresholds
+        found = self.detections[image]
+        return [d for d in found if d["score"] >= (floors[d["class_index"]] if floors else 0.5)]
 
 
 @dataclass
@@ -93,14 +97,20 @@ def load_run(
     if is_onnx(source):
         model, card = load_model(source)
         found = detect_all(model, card, dataset)
-        return Run(str(source), found, card.cfg.MODEL.MASK_ON, family=family_of(card.cfg))
+        return Run(
+            str(source),
+            found,
+            card.cfg.MODEL.MASK_ON,
+            family=family_of(card.cfg),
+            thresholds=_thresholds(dataset, card),
+        )
     checkpoint = read_checkpoint(source)
     model, card = load_model(
         checkpoint,
         overrides,
         cfg=None if checkpoint.card else cfg,
         classes=lambda _: dataset.classes,
-        adapt=lambda cfg: room_for_objects(cfg, [dataset]),
+        adapt=lambda cfg: make_room(cfg, [dataset]),
     )
     return Run(
         checkpoint.path,
@@ -111,7 +121,12 @@ def load_run(
         RunFolder(Path(checkpoint.path).parent).metrics(),
         level_shares(model, card.cfg, dataset.records),
         family_of(card.cfg),
+        _thresholds(dataset, card),
     )
+
+
+def _thresholds(dataset: Dataset, card: ModelCard) -> list[float]:
+    return [] if family_of(card.cfg).semantic else thresholds_for(dataset, card)
 
 
 def common_task(entries: list[Entry], dataset: Dataset) -> Dataset:
@@ -124,7 +139,9 @@ def common_task(entries: list[Entry], dataset: Dataset) -> Dataset:
     return as_task(dataset, semantic=kinds.pop())
 
 
-def compare(entries: list[Entry], dataset: Dataset, *, resamples: int = 1000) -> dict[str, Any]:
+def build_report(
+    entries: list[Entry], dataset: Dataset, *, resamples: int = 1000
+) -> dict[str, Any]:
     """The whole report, ready for JSON. The first entry is the baseline."""
     runs = [run for entry in entries for run in entry.runs]
     tasks = tasks_of(dataset, all(run.masks for run in runs), False)
@@ -195,7 +212,7 @@ def compare(entries: list[Entry], dataset: Dataset, *, resamples: int = 1000) ->
 
 
 def _errors(run: Run, dataset: Dataset, masks: bool) -> list[tuple[dict[str, float], float]]:
-    confident = [[d for d in found if d["score"] >= run.confident] for found in run.detections]
+    confident = [run.confident(image) for image in range(len(run.detections))]
     if dataset.benchmark == "lvis":  # A class that an image was not checked for is no mistake.
         confident = counted_detections(dataset, confident, "bbox")
     return [

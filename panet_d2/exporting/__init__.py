@@ -1,19 +1,25 @@
 """Models as files that run without detectron2."""
 
+import functools
 from typing import Any
 
 from detectron2.config import CfgNode
+from detectron2.modeling import GeneralizedRCNN, SemanticSegmentor
 
-from ..modeling.families import family_of
+from ..modeling import SOLO, DecoupledSOLO, PANetSOLOv2
 from .graph import Exported, ExportedSegmentor, ExportedSOLO
 from .rcnn import ExportedRCNN
 
 __all__ = ["as_graph"]
 
-_GRAPHS = {"R-CNN": ExportedRCNN, "SOLO": ExportedSOLO, "semantic": ExportedSegmentor}
 
-
+@functools.singledispatch
 def as_graph(model: Any, cfg: CfgNode, *, mask_grids: bool = False) -> Exported:
-    if (name := family_of(cfg).name) not in _GRAPHS:
-        raise ValueError(f"A {name} cannot be exported: its proposals come from OpenCV")
-    return _GRAPHS[name](model, cfg, mask_grids=mask_grids).eval()
+    """The graph to trace. A family adds its own with ``as_graph.register(ModelClass, Graph)``."""
+    raise ValueError(f"A {type(model).__name__} cannot be exported; its family has no graph for it")
+
+
+as_graph.register(GeneralizedRCNN, ExportedRCNN)
+as_graph.register(SemanticSegmentor, ExportedSegmentor)
+for _model in (SOLO, DecoupledSOLO, PANetSOLOv2):
+    as_graph.register(_model, ExportedSOLO)

@@ -58,6 +58,8 @@ def _metadata(card: ModelCard) -> dict[str, Any]:
         "classes": card.classes,
         "category_ids": card.category_ids,
         "data": card.data,
+        "thresholds": card.thresholds,
+        "keypoint_names": card.keypoint_names,
         "config": dump_config(_without_paths(card.cfg)),
     }
 

@@ -1,5 +1,8 @@
 """The model components. Importing this package enters them in detectron2's registries."""
 
+from importlib import import_module
+from pkgutil import iter_modules
+
 from .backbone.dilated import DilatedResNet
 from .backbone.pafpn import PAFPN
 from .backbone.timm import TimmBackbone
@@ -19,6 +22,10 @@ from .solo.meta_arch import SOLO, DecoupledSOLO, PANetSOLOv2
 from .stlnet.head import STLNetHead
 from .stlnet.texture import TextureBranch
 from .upgrade import upgrade_config, upgrade_model
+
+for _folder in iter_modules(__path__):
+    if _folder.ispkg and _folder.name != "backbone":
+        import_module(f".{_folder.name}.family", __name__)
 
 __all__ = [
     "PAFPN",

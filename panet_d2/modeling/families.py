@@ -1,4 +1,4 @@
-"""All that the commands need to know about a kind of model. A new family adds an entry here."""
+"""All that the commands need to know about a kind of model. Each family registers itself."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,14 +6,30 @@ from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
+from detectron2.modeling import META_ARCH_REGISTRY
 
-from .scaling import Demand, scale_rcnn, scale_semantic, scale_solo
-
-__all__ = ["Family", "family_of"]
+__all__ = ["Demand", "Family", "Settings", "family_of", "find_family", "register_family"]
 
 Settings = dict[str, Any]
 
-_WITHOUT_ROI_HEADS = ("RetinaNet", "ProposalNetwork")
+
+@dataclass(frozen=True)
+class Demand:
+    """What the hardware allows, and what the data asks for.
+
+    Attributes:
+        width: the channels of the neck and the heads.
+        regions: a factor on the regions that an image gets.
+        small_object: the side in pixels, at the test size, that a tenth of the objects stay under.
+        objects: in an average image.
+        transformer: the backbone is a plain ViT, whose deepest features have stride 16.
+    """
+
+    width: int
+    regions: float
+    small_object: float
+    objects: float
+    transformer: bool
 
 
 def _nothing(*_: Any) -> Settings:
@@ -22,7 +38,7 @@ def _nothing(*_: Any) -> Settings:
 
 @dataclass(frozen=True)
 class Family:
-    """A kind of model.
+    """A kind of model. It needs a name and ``classes_key``; the rest is optional.
 
     Attributes:
         classes_key, threshold_key: the config keys of the class count and the lowest score kept.
@@ -30,10 +46,15 @@ class Family:
         staged: it trains in stages, on images at their own size.
         roi_heads: it can take PANet's pooling and mask head, not just the neck.
         confident: the score from which a person would act on a detection.
+        per_class_layers: a regular expression for the weights that have rows for each class.
+        sharing_keys: the switches that make all classes share an output.
+        required: the settings that it cannot train without.
         fit_sizes: settings for objects of these (width, height) in pixels, on images of this side.
+        fit_key: a switch in its configs that asks for ``fit_sizes`` outside the automatic recipe.
         make_room: settings that let it find this many objects in one image.
         scale: the widths, levels and regions of its ``auto/`` config.
-        sharing_keys: the switches that make all classes share an output.
+        variants: what ``panet compare`` trains, as settings by name with the baseline first. It is
+            told whether the ablation was asked for. With none, PANet's parts are compared.
     """
 
     name: str
@@ -43,10 +64,14 @@ class Family:
     staged: bool = False
     roi_heads: bool = False
     confident: float = 0.5
+    per_class_layers: str = ""
+    sharing_keys: tuple[str, ...] = ()
+    required: Callable[[], Settings] = _nothing
     fit_sizes: Callable[[CfgNode, np.ndarray, float], Settings] = _nothing
+    fit_key: str = ""
     make_room: Callable[[CfgNode, int], Settings] = _nothing
     scale: Callable[[Demand], Settings] = _nothing
-    sharing_keys: tuple[str, ...] = ()
+    variants: Callable[[CfgNode, bool], dict[str, Settings]] = _nothing
 
     @property
     def catalog_prefix(self) -> str:
@@ -54,103 +79,31 @@ class Family:
         return "stuff" if self.semantic else "thing"
 
 
-def _anchors(cfg: CfgNode, sides: np.ndarray, image: float) -> Settings:
-    """The sizes that overlap the objects best. Smaller ones lie further apart for their size."""
-    shapes = sides[:, 1] / sides[:, 0]
-    flat, tall = int((shapes < 1 / 3).mean() > 0.05), int((shapes > 3).mean() > 0.05)
-    ratios = [0.25] * flat + [0.5, 1.0, 2.0] + [4.0] * tall
-    objects, levels = (
-        sides[:: len(sides) // 10_000 + 1, None, None],
-        2 ** np.arange(5)[:, None, None],
-    )
-
-    def mean_overlap(first: int) -> float:
-        anchors = first * levels * np.power.outer(ratios, [-0.5, 0.5])
-        # On average the nearest anchor is off by a quarter of the stride, which starts at 4.
-        shared = np.minimum((objects + anchors) / 2 - levels, np.minimum(objects, anchors))
-        shared = shared.clip(0).prod(-1)
-        return (shared / (objects.prod(-1) + anchors.prod(-1) - shared)).max((1, 2)).mean()
-
-    first = max((8, 16, 32), key=mean_overlap)
-    steps = [[1], [2], [4], [8], [16]]
-    if len(cfg.MODEL.RPN.IN_FEATURES) == 4:  # The same range, with no level of stride 4.
-        steps = [[1, 2], [3, 4], [6, 8], [12, 16]]
-    return {
-        "MODEL.ANCHOR_GENERATOR.SIZES": [[first * step for step in level] for level in steps],
-        "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [ratios],
-    }
+_FAMILIES: dict[str, Family | Callable[[CfgNode], Family]] = {}
 
 
-def _more_proposals(cfg: CfgNode, count: int) -> Settings:
-    return {
-        f"MODEL.RPN.{key}": max(cfg.MODEL.RPN[key], share * count)
-        for key, share in (("PRE_NMS_TOPK_TEST", 8), ("POST_NMS_TOPK_TEST", 3))
-    }
+def register_family(architecture: str, family: Family | Callable[[CfgNode], Family]) -> None:
+    """Say which family a ``MODEL.META_ARCHITECTURE`` and its subclasses belong to.
+
+    Args:
+        family: a function, if that depends on other keys too.
+    """
+    _FAMILIES[architecture] = family
 
 
-def _grids(cfg: CfgNode, sides: np.ndarray, image: float) -> Settings:
-    """The published proportions, with a finest cell about as large as the small objects."""
-    small, median = np.percentile(np.sqrt(sides.prod(1)), [10, 50])
-    finest = float(np.clip(image / np.clip(small, 8, 24), 16, 80))
-    top = 16 * round(np.clip(1.2 * median, 32, 96) / 16)
-    ranges = [[1, top], *([top * 2**i // 2, top * 2**i * 2] for i in range(3)), [top * 4, 100_000]]
-    grids = [round(finest * share) for share in (1, 0.9, 0.6, 0.4, 0.3)]
-    five_levels = len(cfg.MODEL.SOLO.IN_FEATURES) == 5
-    fitted = {"MODEL.SOLO.GRIDS": grids, "MODEL.SOLO.RANGES": ranges} if five_levels else {}
-    return fitted | {"MODEL.SOLO.FIT_TO_DATA": False}
-
-
-def _more_candidates(cfg: CfgNode, count: int) -> Settings:
-    return {"MODEL.SOLO.PRE_NMS_TOPK_TEST": max(cfg.MODEL.SOLO.PRE_NMS_TOPK_TEST, 5 * count)}
-
-
-def _crops(cfg: CfgNode, sides: np.ndarray, image: float) -> Settings:
-    short = cfg.INPUT.MIN_SIZE_TEST or round(image)
-    return {
-        "INPUT.MIN_SIZE_TRAIN": (round(short * 0.75), round(short * 1.5)),
-        "INPUT.MAX_SIZE_TRAIN": round(cfg.INPUT.MAX_SIZE_TEST * 1.5),
-        "INPUT.CROP.SIZE": [round(short * 0.75 / 16) * 16] * 2,
-    }
+def find_family(cfg: CfgNode) -> Family | None:
+    name = cfg.MODEL.META_ARCHITECTURE
+    built = META_ARCH_REGISTRY.get(name) if name in META_ARCH_REGISTRY else None
+    for candidate in (name, *(base.__name__ for base in getattr(built, "__mro__", ()))):
+        if family := _FAMILIES.get(candidate):
+            return family if isinstance(family, Family) else family(cfg)
+    return None
 
 
 def family_of(cfg: CfgNode) -> Family:
-    architecture = cfg.MODEL.META_ARCHITECTURE
-
-    def keys(node: str) -> tuple[str, str]:
-        return f"MODEL.{node}.NUM_CLASSES", f"MODEL.{node}.SCORE_THRESH_TEST"
-
-    if architecture in ("SOLO", "DecoupledSOLO", "PANetSOLOv2"):
-        return Family(
-            "SOLO", *keys("SOLO"), fit_sizes=_grids, make_room=_more_candidates, scale=scale_solo
-        )
-    if architecture == "SemanticSegmentor":
-        return Family(
-            "semantic",
-            keys("SEM_SEG_HEAD")[0],
-            semantic=True,
-            fit_sizes=_crops,
-            scale=scale_semantic,
-        )
-    if architecture == "ClassicRCNN":
-        own = cfg.MODEL.CLASSIC_RCNN
-        if own.SEGMENTATION.ENABLED:
-            return Family("classic R-CNN", keys("CLASSIC_RCNN")[0], semantic=True, staged=True)
-        return Family(
-            "classic R-CNN",
-            *keys("CLASSIC_RCNN"),
-            staged=True,
-            confident=0.5 * (not own.SVM.ENABLED),
-        )
-    node = "RETINANET" if architecture == "RetinaNet" else "ROI_HEADS"
-    return Family(
-        "R-CNN",
-        *keys(node),
-        roi_heads=architecture not in _WITHOUT_ROI_HEADS,
-        fit_sizes=_anchors,
-        make_room=_more_proposals,
-        scale=scale_rcnn,
-        sharing_keys=(
-            "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG",
-            "MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK",
-        ),
+    if family := find_family(cfg):
+        return family
+    raise ValueError(
+        f"MODEL.META_ARCHITECTURE is {cfg.MODEL.META_ARCHITECTURE}, which belongs to no known "
+        f"family: {', '.join(_FAMILIES)}. Describe yours with panet_d2.register_family"
     )

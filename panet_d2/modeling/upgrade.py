@@ -16,7 +16,7 @@ from ..config import add_panet_config
 from ..layers.ramp import DEFAULT_STEPS, ramps_in
 from ..layers.stand_ins import stock_type
 from .backbone.pafpn import PAFPN
-from .families import family_of
+from .families import find_family
 from .panet.mask_head import PANetMaskHead
 from .panet.roi_heads import PANetCascadeROIHeads, PANetROIHeads, add_adaptive_pooling
 
@@ -84,7 +84,7 @@ def _upgrade_yaml(cfg: Any, parts: Sequence[str] | None) -> None:
         name = model[_NODES[part]].NAME
         if part == "neck":
             return None if model.FPN.IN_FEATURES else f"{name} has no FPN"
-        if not family_of(cfg).roi_heads:
+        if (family := find_family(cfg)) and not family.roi_heads:
             return f"{model.META_ARCHITECTURE} has no ROI heads"
         if part == "mask_head" and not model.MASK_ON:
             return "MODEL.MASK_ON is off"

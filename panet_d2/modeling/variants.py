@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from detectron2.config import CfgNode
-
-from ..config import apply_overrides
-from ..config.lazy import lazy_of
+from ..config import Config, apply_overrides, as_config
+from ..config.lazy import is_lazy
 from .families import family_of
 from .upgrade import upgrade_config, without_panet
 
@@ -21,21 +19,28 @@ _FUSIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def variants(cfg: CfgNode, *, ablate: bool, fusions: bool) -> dict[str, CfgNode]:
+def variants(cfg: Config, *, ablate: bool, fusions: bool) -> dict[str, Config]:
     """The baseline first, then the model, then the paper's steps and fusion variants if asked."""
-    if lazy_of(cfg):
+    if is_lazy(cfg):
         raise ValueError("Training a matched pair needs a YAML config")
-    return _BY_FAMILY.get(family_of(cfg).name, _panet_variants)(cfg, ablate, fusions)
+    family = family_of(cfg)
+    own = family.variants(cfg, ablate)
+    if fusions and (own or not family.roi_heads):
+        raise ValueError(
+            f"--fusions are variants of PANet's heads, which a {family.name} model lacks"
+        )
+    return {name: _edited(cfg, settings) for name, settings in own.items()} or _panet_variants(
+        cfg, ablate, fusions
+    )
 
 
-def _edited(cfg: CfgNode, node: str, edits: dict[str, dict[str, Any]]) -> dict[str, CfgNode]:
-    copies = {name: cfg.clone() for name in edits}
-    for name, settings in edits.items():
-        apply_overrides(copies[name], {f"MODEL.{node}.{k}": v for k, v in settings.items()})
-    return copies
+def _edited(cfg: Config, settings: dict[str, Any]) -> Config:
+    edited = as_config(cfg)
+    apply_overrides(edited, settings)
+    return edited
 
 
-def _panet_variants(cfg: CfgNode, ablate: bool, fusions: bool) -> dict[str, CfgNode]:
+def _panet_variants(cfg: Config, ablate: bool, fusions: bool) -> dict[str, Config]:
     panet = cfg if without_panet(cfg) != cfg else upgrade_config(cfg)
     baseline = without_panet(panet)
     if not family_of(cfg).roi_heads:  # Of PANet's parts, it can take the neck alone.
@@ -46,25 +51,6 @@ def _panet_variants(cfg: CfgNode, ablate: bool, fusions: bool) -> dict[str, CfgN
     for name, settings in _FUSIONS.items() if fusions else ():
         has_conv = settings.get("MASK_FC.AFTER_CONV", 0) <= cfg.MODEL.ROI_MASK_HEAD.NUM_CONV
         if has_conv and (cfg.MODEL.MASK_ON or "branch" not in name):
-            extra |= _edited(panet, "PANET", {f"PANet, {name}": settings})
+            keys = {f"MODEL.PANET.{key}": value for key, value in settings.items()}
+            extra[f"PANet, {name}"] = _edited(panet, keys)
     return chosen | {name: variant for name, variant in extra.items() if variant != panet}
-
-
-def _semantic_variants(cfg: CfgNode, ablate: bool, fusions: bool) -> dict[str, CfgNode]:
-    if cfg.MODEL.SEM_SEG_HEAD.NAME != "STLNetHead":
-        return _panet_variants(cfg, ablate, fusions)
-    steps = {
-        "+ low-level features": {"TEM.ENABLED": False, "PTFEM.ENABLED": False},
-        "+ TEM alone": {"PTFEM.ENABLED": False},
-        "+ PTFEM alone": {"TEM.ENABLED": False},
-    }
-    pair = {"Baseline": {"TEXTURE.ENABLED": False}, "STLNet": {"TEXTURE.ENABLED": True}}
-    return _edited(cfg, "STLNET", pair | (steps if ablate else {}))
-
-
-def _classic_variants(cfg: CfgNode, ablate: bool, fusions: bool) -> dict[str, CfgNode]:
-    pair = {"Not fine-tuned": {"FINE_TUNE": False}, "Fine-tuned": {"FINE_TUNE": True}}
-    return _edited(cfg, "CLASSIC_RCNN", pair)
-
-
-_BY_FAMILY = {"semantic": _semantic_variants, "classic R-CNN": _classic_variants}

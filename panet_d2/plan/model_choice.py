@@ -5,20 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from detectron2.config import CfgNode
 
 from ..choices import one_of
-from ..config import flatten
+from ..config import Config, flatten, shipped_configs
 from ..data.dataset import Dataset
 from ..modeling.backbone.timm import is_plain_vit
 from ..modeling.backbone.vit import TOKEN_STRIDE
-from ..modeling.families import family_of
-from ..modeling.scaling import Demand
+from ..modeling.families import Demand, family_of
 from ..weights.checkpoint import Checkpoint
 from ..weights.timm import HUB_PREFIX, hub_architecture, hub_name
-from .fit_images import channel_settings
+from .images import channel_settings
 
-__all__ = ["SIZES", "Tier", "choose_config", "model_settings", "sizes_by_class", "tier_for"]
+__all__ = ["Tier", "choose_config", "model_settings", "on_gpu", "sizes_by_class", "tier_for"]
 
 SIZES = ("small", "medium", "large")
 _VIT_SMALL, _VIT_BASE = "vit_small_patch14_reg4_dinov2.lvd142m", "vit_base_patch14_dinov2.lvd142m"
@@ -62,13 +60,15 @@ _TIERS = (
 )
 
 
-def tier_for(size: str | None, *, on_gpu: bool) -> Tier:
-    return _TIERS[SIZES.index(one_of("--size", size or "medium", SIZES)) + on_gpu]
+def on_gpu(cfg: Config) -> bool:
+    return cfg.MODEL.DEVICE.startswith("cuda")
 
 
-def choose_config(
-    model: str, overrides: dict[str, Any], start: Checkpoint | None, *, on_gpu: bool
-) -> str:
+def tier_for(cfg: Config, size: str | None) -> Tier:
+    return _TIERS[SIZES.index(one_of("--size", size or "medium", SIZES)) + on_gpu(cfg)]
+
+
+def choose_config(model: str, given: Config, start: Checkpoint | None) -> str:
     """The family's ``auto/`` config, unless the user's weights or keys are for a stock ResNet."""
     if start and start.card:
         cfg = start.card.cfg
@@ -76,11 +76,13 @@ def choose_config(
         resnet = "timm" not in cfg.MODEL.BACKBONE.NAME or stock_heads
     else:
         of_timm = not start or any(".model." in key for key in start.weights)
-        resnet = not of_timm and "MODEL.TIMM.NAME" not in overrides
-    resnet |= any(key.startswith(_RESNET_KEYS) for key in overrides)
-    resnet |= "timm" not in overrides.get("MODEL.BACKBONE.NAME", "timm")
-    if resnet or model == "rcnn":
-        return f"custom/{model}_R_50" if on_gpu else f"quick/{model}"
+        resnet = not of_timm and not given.is_users("MODEL.TIMM.NAME")
+    resnet |= any(key.startswith(_RESNET_KEYS) for key in given.users_keys())
+    resnet |= "timm" not in given.MODEL.BACKBONE.NAME
+    shipped = shipped_configs()
+    one_of("--model", model, ["rcnn", *(name[5:] for name in shipped if name.startswith("auto/"))])
+    if resnet or f"auto/{model}" not in shipped:
+        return f"custom/{model}_R_50" if on_gpu(given) else f"quick/{model}"
     return f"auto/{model}"
 
 
@@ -92,18 +94,16 @@ def sizes_by_class(train: Dataset) -> list[np.ndarray]:
             x0, y0, x1, y1 = annotation["bbox"]
             short = min(record["height"], record["width"])
             sizes[annotation["category_id"]].append(((x1 - x0) * (y1 - y0)) ** 0.5 / short)
-    return [np.array(own) for own in sizes.values()]
+    return [np.array(of_class) for of_class in sizes.values()]
 
 
-def _sizes_at_test(cfg: CfgNode, train: Dataset) -> list[np.ndarray]:
-    own = np.median([min(record["height"], record["width"]) for record in train.records])
-    return [sizes * (cfg.INPUT.MIN_SIZE_TEST or own) for sizes in sizes_by_class(train)]
+def _sizes_at_test(cfg: Config, train: Dataset) -> list[np.ndarray]:
+    unresized = np.median([min(record["height"], record["width"]) for record in train.records])
+    return [sizes * (cfg.INPUT.MIN_SIZE_TEST or unresized) for sizes in sizes_by_class(train)]
 
 
-def _backbone_name(
-    cfg: CfgNode, tier: Tier, train: Dataset, overrides: dict[str, Any], start: Checkpoint | None
-) -> str:
-    if "MODEL.TIMM.NAME" in overrides:
+def _backbone_name(cfg: Config, tier: Tier, train: Dataset, start: Checkpoint | None) -> str:
+    if cfg.is_users("MODEL.TIMM.NAME"):
         return cfg.MODEL.TIMM.NAME
     if start and start.card:
         return start.card.cfg.MODEL.TIMM.NAME
@@ -116,12 +116,12 @@ def _backbone_name(
 
 
 def model_settings(
-    cfg: CfgNode, tier: Tier, train: Dataset, overrides: dict[str, Any], start: Checkpoint | None
+    cfg: Config, tier: Tier, train: Dataset, start: Checkpoint | None
 ) -> dict[str, Any]:
     """The backbone, how much of it learns, and the widths. The image size must be settled."""
-    name = _backbone_name(cfg, tier, train, overrides, start)
+    name = _backbone_name(cfg, tier, train, start)
     small = float(np.percentile(np.concatenate(_sizes_at_test(cfg, train)), 10))
-    if any(key.endswith(_TIED_TO_LEVELS) for key in overrides):
+    if any(key.endswith(_TIED_TO_LEVELS) for key in cfg.users_keys()):
         small = 0  # The user counts on all five levels.
     objects = len(train.objects()) / len(train.records)
     demand = Demand(tier.width, tier.regions, small, objects, is_plain_vit(name))
@@ -132,14 +132,12 @@ def model_settings(
     if start and start.card:
         trained = dict(flatten(start.card.cfg))
         settings |= {key: trained[key] for key in settings if key.endswith(_SHAPING)}
-    if "MODEL.WEIGHTS" not in overrides:
+    if not cfg.is_users("MODEL.WEIGHTS"):
         settings["MODEL.WEIGHTS"] = hub_name(name)
-    if "MODEL.WEIGHTS" in overrides and not start:  # Random weights must all learn.
+    if cfg.is_users("MODEL.WEIGHTS") and not start:  # Random weights must all learn.
         settings |= {"MODEL.TIMM.FREEZE_AT": 0, "MODEL.TIMM.FREEZE_BN": False}
     elif not demand.transformer:
         settings["MODEL.TIMM.FREEZE_AT"] = 2
-    elif cfg.MODEL.DEVICE.startswith("cuda"):
+    elif on_gpu(cfg):
         settings |= _FINE_TUNING
-    if "MODEL.BACKBONE.FREEZE_AT" in overrides:  # The stock key means the same.
-        settings["MODEL.TIMM.FREEZE_AT"] = cfg.MODEL.BACKBONE.FREEZE_AT
     return settings

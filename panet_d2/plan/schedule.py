@@ -1,84 +1,89 @@
 """The length of a run: kept equivalent across batch sizes, or fitted to epochs or to minutes."""
 
 import bisect
-import functools
-import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from detectron2.config import CfgNode
-from detectron2.structures import Instances
 from detectron2.utils import comm
-from detectron2.utils.events import EventStorage
 
-from ..config import apply_overrides
+from ..config import Config, Rank, apply_overrides, choose
+from ..config.settings import GIVEN
 from ..data.dataset import Dataset
-from ..data.loader import training_loader
 from ..data.splits import Splits
-from ..evaluation.loop import LOSS_IMAGES, detect_all, validation_losses
-from ..inference.build import build_model, settle
 from ..modeling.backbone.timm import is_plain_vit, token_bytes
-from ..modeling.families import family_of
-from ..training.step import TrainingStep, build_optimizer
-from ..weights.checkpoint import ModelCard
-from .fit import fit_to_data
 
-__all__ = [
-    "follow_batch",
-    "reuse_batches",
-    "seconds_needed",
-    "set_epochs",
-    "set_minutes",
-    "stretch",
-]
+__all__ = ["Costs", "TimeBudget", "follow_batch", "reuse_batches", "set_epochs", "set_minutes"]
 
 logger = logging.getLogger(__name__)
-_TIMED_STEPS, _TIMED_IMAGES = 5, 3
-_PROPOSALS_AN_OBJECT = 8  # About what a trained RPN gives.
 _MARGIN = 0.95  # The rest is for checkpoints and scoring.
 _FEWEST_STEPS = 10
 _USES = 4  # of a batch whose tokens are kept
 
 
-def _stretched(cfg: CfgNode, factor: float) -> dict[str, Any]:
+class Costs(NamedTuple):
+    """The seconds for a step on a new batch, for one on a batch seen before, and for validating."""
+
+    new: float
+    seen: float
+    validation: float
+
+
+@dataclass(frozen=True)
+class TimeBudget:
+    """``--minutes``, counted from when this is made. ``measure`` times a config on this machine."""
+
+    minutes: float
+    measure: Callable[[Config, Splits], Costs]
+    started: float = field(default_factory=time.time)
+
+
+def _stretched(cfg: Config, factor: float) -> dict[str, Any]:
     return {
         "SOLVER.MAX_ITER": max(round(cfg.SOLVER.MAX_ITER * factor), 1),
         "SOLVER.STEPS": tuple(round(step * factor) for step in cfg.SOLVER.STEPS),
     }
 
 
-def follow_batch(cfg: CfgNode, recipe_batch: int, explicit: Collection[str]) -> None:
-    """Keep a recipe written for ``recipe_batch`` images a step equivalent at the config's batch."""
-    if cfg.SOLVER.IMS_PER_BATCH < 1:
-        raise ValueError(f"SOLVER.IMS_PER_BATCH is {cfg.SOLVER.IMS_PER_BATCH}; it must be above 0")
-    ratio = cfg.SOLVER.IMS_PER_BATCH / recipe_batch
+def follow_batch(cfg: Config) -> None:
+    """Keep a shipped recipe equivalent at the config's batch size."""
+    batch, written_for = cfg.SOLVER.IMS_PER_BATCH, cfg.shipped("SOLVER.IMS_PER_BATCH")
+    if batch < 1:
+        raise ValueError(f"SOLVER.IMS_PER_BATCH is {batch}; it must be above 0")
+    rate_from, batch_from = cfg.origin("SOLVER.BASE_LR"), cfg.origin("SOLVER.IMS_PER_BATCH")
+    if rate_from.rank == Rank.USER and rate_from != batch_from == GIVEN:
+        logger.warning("SOLVER.BASE_LR is from %s, and is not rescaled", rate_from.label)
+    if written_for in (None, batch):
+        return
+    ratio = batch / written_for
     # Adam and Muon divide by the gradient's size, so their rate follows the square root.
     rate = cfg.SOLVER.BASE_LR * (ratio if cfg.SOLVER.OPTIMIZER == "SGD" else math.sqrt(ratio))
     values = {"SOLVER.BASE_LR": float(f"{rate:.6g}")}
-    if "SOLVER.MAX_ITER" not in explicit:
+    if not cfg.is_users("SOLVER.MAX_ITER"):
         values |= _stretched(cfg, 1 / ratio)
         values["SOLVER.WARMUP_ITERS"] = round(cfg.SOLVER.WARMUP_ITERS / ratio)
-    settle(cfg, values, f"For a batch of {cfg.SOLVER.IMS_PER_BATCH}, not {recipe_batch}", explicit)
+    choose(cfg, values, f"For a batch of {batch}, not {written_for}")
 
 
-def stretch(cfg: CfgNode, steps: int, reason: str, explicit: Collection[str]) -> None:
-    """Run the same schedule over this many steps."""
+def _set_length(cfg: Config, steps: int, reason: str) -> None:
+    """Run the same schedule over this many steps. The option outranks a length in a file."""
     values = _stretched(cfg, steps / cfg.SOLVER.MAX_ITER)
-    values["SOLVER.WARMUP_ITERS"] = min(cfg.SOLVER.WARMUP_ITERS, steps // 5)
-    settle(cfg, values, reason, explicit)
+    if cfg.origin("SOLVER.STEPS") == GIVEN:
+        del values["SOLVER.STEPS"]
+    choose(cfg, values, reason, Rank.USER)
+    choose(cfg, {"SOLVER.WARMUP_ITERS": min(cfg.SOLVER.WARMUP_ITERS, steps // 5)}, reason)
 
 
-def set_epochs(cfg: CfgNode, epochs: float, train: Dataset, explicit: Collection[str]) -> None:
+def set_epochs(cfg: Config, epochs: float, train: Dataset) -> None:
     steps = math.ceil(epochs * len(train.records) / cfg.SOLVER.IMS_PER_BATCH)
-    stretch(cfg, steps, f"For {epochs:g} epochs", explicit)
+    _set_length(cfg, steps, f"For {epochs:g} epochs")
 
 
-def reuse_batches(cfg: CfgNode, train: Dataset) -> dict[str, int]:
+def reuse_batches(cfg: Config, train: Dataset) -> dict[str, int]:
     """A frozen ViT takes half of a step on a CPU, and nothing for a batch that it has seen.
 
     Every image must still come in one view at least, and all their tokens must fit in the cache.
@@ -99,30 +104,30 @@ def reuse_batches(cfg: CfgNode, train: Dataset) -> dict[str, int]:
 
 
 def set_minutes(
-    cfg: CfgNode,
-    minutes: float,
+    cfg: Config,
+    budget: TimeBudget,
     splits: Splits,
-    explicit: Collection[str],
-    *,
-    started: float,
-    follow_length: Callable[[CfgNode], dict[str, Any]],
+    follow_length: Callable[[Config], dict[str, Any]],
 ) -> None:
-    """Time a few steps of this model on this machine, and take as many as fit.
+    """Take as many steps as fit on this machine.
 
     Args:
-        started: the ``time.monotonic()`` from which the minutes count.
         follow_length: gives the settings that follow from the number of steps.
     """
-    if family_of(cfg).staged:
-        raise ValueError("--minutes cannot fit classic R-CNN, whose stages have no fixed cost")
-    costs = max(comm.all_gather(_measure(cfg, splits, explicit)))
-    left = min(comm.all_gather(60 * minutes * _MARGIN - (time.monotonic() - started)))
+    costs, minutes = max(comm.all_gather(budget.measure(cfg, splits))), budget.minutes
+    left = min(comm.all_gather(60 * minutes * _MARGIN - (time.time() - budget.started)))
 
     def needed(steps: int) -> float:
         trial = cfg.clone()
         trial.SOLVER.MAX_ITER = steps
-        apply_overrides(trial, {k: v for k, v in follow_length(trial).items() if k not in explicit})
-        return seconds_needed(trial, *costs)
+        apply_overrides(
+            trial, {k: v for k, v in follow_length(trial).items() if not cfg.is_users(k)}
+        )
+        distinct = min(trial.DATALOADER.DISTINCT_BATCHES or steps, steps)
+        validations = math.ceil(steps / (trial.TEST.EVAL_PERIOD or steps))
+        return (
+            distinct * costs.new + (steps - distinct) * costs.seen + validations * costs.validation
+        )
 
     if (least := needed(_FEWEST_STEPS)) > left:
         enough = math.ceil(10 * (minutes + (least - left) / 60 / _MARGIN)) / 10
@@ -130,62 +135,6 @@ def set_minutes(
             f"--minutes {minutes:g} is too short: here, {_FEWEST_STEPS} steps and their validation "
             f"need {enough:g}"
         )
-    candidates = range(_FEWEST_STEPS, _FEWEST_STEPS + math.ceil(left / min(costs[:2])))
+    candidates = range(_FEWEST_STEPS, _FEWEST_STEPS + math.ceil(left / min(costs.new, costs.seen)))
     steps = candidates[bisect.bisect(candidates, left, key=needed) - 1]
-    stretch(cfg, steps, f"For {minutes:g} minutes", explicit)
-
-
-def seconds_needed(cfg: CfgNode, new: float, seen: float, validation: float) -> float:
-    """From the seconds for a step on a new batch, for one on a seen batch, and for a validation."""
-    steps, period = cfg.SOLVER.MAX_ITER, cfg.TEST.EVAL_PERIOD
-    distinct = min(cfg.DATALOADER.DISTINCT_BATCHES or steps, steps)
-    validations = math.ceil(steps / period) if period else 1
-    return distinct * new + (steps - distinct) * seen + validations * validation
-
-
-def _measure(cfg: CfgNode, splits: Splits, explicit: Collection[str]) -> tuple[float, float, float]:
-    """The arguments of :func:`seconds_needed`, from a copy of the model with random weights."""
-    cfg, train = cfg.clone(), splits.train
-    fit_to_data(cfg, splits, explicit)
-    cfg.SOLVER.BASE_LR, cfg.DATALOADER.DISTINCT_BATCHES = 0.0, 0
-    model: Any = build_model(cfg)
-    if getattr(model, "proposal_generator", None):
-        model.proposal_generator.register_forward_hook(_as_if_trained)
-    step = TrainingStep(cfg, model, build_optimizer(cfg, model))
-    first, *batches = itertools.islice(training_loader(cfg, train), 1 + _TIMED_STEPS)
-    for item in itertools.chain(first, *batches):
-        if isinstance(item, Exception):
-            raise item
-
-    def seconds(work: Callable[[], Any]) -> float:
-        start = time.perf_counter()
-        work()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    with EventStorage():
-        step(first, 0)
-        new, seen = (seconds(lambda: [step(b, 0) for b in batches]) / len(batches) for _ in "12")
-    card, validation = ModelCard(cfg, train.classes, train.class_ids), 0.0
-    for number, dataset in enumerate(splits.val.values()):
-        few = dataset.with_records(dataset.records[:_TIMED_IMAGES])
-        each = seconds(functools.partial(detect_all, model, card, few)) / len(few.records)
-        validation += each * len(dataset.records)
-        if not number:
-            each = seconds(functools.partial(validation_losses, model, card, few)) / len(
-                few.records
-            )
-            validation += each * min(len(dataset.records), LOSS_IMAGES)
-    return new, seen, validation
-
-
-def _as_if_trained(rpn: torch.nn.Module, inputs: tuple, outputs: tuple) -> tuple:
-    """An untrained RPN finds nothing, which would leave the mask head almost idle."""
-    proposals, losses = outputs
-    for number, objects in enumerate(inputs[2] if rpn.training else ()):
-        boxes = objects.gt_boxes[torch.arange(len(objects)).repeat(_PROPOSALS_AN_OBJECT)]
-        found = Instances(objects.image_size, proposal_boxes=boxes)
-        found.objectness_logits = proposals[number].objectness_logits.new_zeros(len(boxes))
-        proposals[number] = Instances.cat([proposals[number], found])
-    return proposals, losses
+    _set_length(cfg, steps, f"For {minutes:g} minutes")

@@ -5,25 +5,33 @@ import os
 import signal
 import socket
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+from ..messages import Failed, exit_status
+
 __all__ = ["launch"]
+
+Result = TypeVar("Result")
 
 
 def launch(
-    work: Callable[[], int],
-    *,
+    work: Callable[[], Result],
     cuda: bool,
     processes: int = 1,
     machines: int = 1,
     machine_rank: int = 0,
     url: str = "auto",
-) -> int:
-    """Run ``work`` in ``processes`` processes on each machine, and return an exit status."""
-    if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:
+) -> Result | None:
+    """Run ``work`` in ``processes`` processes on each machine.
+
+    Returns:
+        Its result if it ran in this process, and None if others had to be started.
+    """
+    if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ and not dist.is_initialized():
         local, rank, world = (
             int(os.environ[name]) for name in ("LOCAL_RANK", "RANK", "WORLD_SIZE")
         )
@@ -47,19 +55,21 @@ def launch(
             if process.is_alive():
                 os.kill(process.pid, number)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, pass_on)
+    handlers = {n: signal.signal(n, pass_on) for n in (signal.SIGINT, signal.SIGTERM)}
     try:
         while not workers.join(grace_period=10):
             pass
     except mp.ProcessExitedException as error:
-        return error.exit_code if error.exit_code > 0 else 128 - error.exit_code
-    return 0
+        raise Failed(error.exit_code if error.exit_code > 0 else 128 - error.exit_code) from None
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return None
 
 
 def _worker(
     local: int,
-    work: Callable[[], int],
+    work: Callable[[], object],
     cuda: bool,
     url: str,
     machine: int,
@@ -67,19 +77,18 @@ def _worker(
     machines: int,
 ) -> None:
     torch.set_num_threads(max(torch.get_num_threads() // processes, 1))
-    raise SystemExit(
-        _join(work, cuda, url, local, machine * processes + local, machines * processes)
-    )
+    rank, world = machine * processes + local, machines * processes
+    raise SystemExit(exit_status(lambda: _join(work, cuda, url, local, rank, world)))
 
 
-def _join(work: Callable[[], int], cuda: bool, url: str, local: int, rank: int, world: int) -> int:
+def _join(
+    work: Callable[[], Result], cuda: bool, url: str, local: int, rank: int, world: int
+) -> Result:
     if cuda:
         torch.cuda.set_device(local)
     dist.init_process_group("nccl" if cuda else "gloo", url, rank=rank, world_size=world)
-    status = work()
-    if not status:  # After a failure the others may never arrive.
-        # A group that DDP still holds would be torn down during shutdown, which can abort.
-        gc.collect()
-        dist.barrier()
-        dist.destroy_process_group()
-    return status
+    result = work()  # After a failure the others may never arrive, so nothing waits for them.
+    gc.collect()  # A group that DDP still holds would be torn down at shutdown, which can abort.
+    dist.barrier()
+    dist.destroy_process_group()
+    return result

@@ -2,10 +2,10 @@
 
 import json
 import logging
-import math
+import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,37 +13,21 @@ from torch import Tensor
 
 from ..config import dump_config
 from ..files import read_text, write_text
+from ..messages import LOG, is_our_log
 from ..output_folder import OutputFolder
+from ..text import to_json
 from ..weights.checkpoint import ModelCard, last_checkpoint, read_checkpoint, write_checkpoint
+from .curves import plot_curves
 
-__all__ = ["LOG", "RunFolder", "is_our_log", "to_json"]
+__all__ = ["RunFolder"]
 
 logger = logging.getLogger(__name__)
-LOG = "log.txt"
-_CONFIG = "config.yaml"
-_WRITTEN = ("metrics.json", "results.json", "last_checkpoint", "model_best.pth", "model_final.pth")
+_CONFIG, _METRICS, _CURVES, _BEST = "config.yaml", "metrics.json", "curves.png", "model_best.pth"
+_WRITTEN = ("results.json", "last_checkpoint", "model_final.pth", _CURVES)
+# What a command also needs for itself. A project that trains in Python may have its own.
+_OF_A_COMMAND = (_CONFIG, LOG, _METRICS, _BEST)
 _PERIODIC = re.compile(r"model_(\d{7})\.pth")
-_ANY = re.compile("|".join([*_WRITTEN, _PERIODIC.pattern, LOG, "curves.png", r"features-\d+"]))
-
-
-def is_our_log(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return bool(re.match(rb"\[[-\d]{10} [:,\d]{12} [\w.]+ [A-Z]+\] ", file.read(200)))
-
-
-def to_json(value: Any, **options: Any) -> str:
-    """Strict JSON: NaN, which marks a score with no objects behind it, becomes null."""
-
-    def plain(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: plain(entry) for key, entry in item.items()}
-        if isinstance(item, list | tuple):
-            return [plain(entry) for entry in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(plain(value), **options)
+_ANY = re.compile("|".join([*_WRITTEN, _METRICS, _BEST, LOG, _PERIODIC.pattern, r"features-\d+"]))
 
 
 class RunFolder:
@@ -51,7 +35,7 @@ class RunFolder:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.metrics_file = self.path / "metrics.json"
+        self._is_open = False
         self.output = OutputFolder(self.path, "train")
         self._seen = self._newest()
 
@@ -70,32 +54,30 @@ class RunFolder:
         written = [*sorted(self.path.glob("model_[0-9]*.pth")), *self.path.glob("model_final.pth")]
         return found if found and found.is_file() else written[-1] if written else found
 
-    def require_unused(self) -> None:
-        if any(self.path.glob("model_*.pth")):
-            raise ValueError(
-                f"{self.path} already holds a run. Add --resume to continue it, "
-                "or choose another folder"
-            )
-
     def _unrecorded(self, resume: bool) -> list[str]:
-        """The files of a run that has no record: one of format 1, or a copy without ``.panet``."""
+        """The files of a run with no record: format 1, a copy without ``.panet``, or stock."""
         if resume and self._seen:
             found = not self.output.owns(self._seen[0].name)
         else:
             found = not self.output.entries() and is_our_log(self.path / LOG)
         if not found:
             return []
+        if self._seen and not self.card():  # detectron2 would go on writing to just these.
+            return ["last_checkpoint", "model_final.pth", _METRICS, LOG]
         names = [path.name for path in self.path.iterdir() if _ANY.fullmatch(path.name)]
         config = self.path / _CONFIG
         return names + [_CONFIG] * (config.is_file() and b"\nVERSION: " in config.read_bytes())
 
-    def require_free(self, resume: bool, others: Sequence[str] = ()) -> None:
-        """Refuse if anything is in the way of a run, or of ``others`` that it will write."""
-        if not resume:
-            self.require_unused()
-        names = {*_WRITTEN, *others}
+    def require_free(self, resume: bool, *, for_command: bool = False) -> None:
+        """Refuse if anything is in the way of a run."""
+        if not resume and any(self.path.glob("model_*.pth")):
+            raise ValueError(
+                f"{self.path} already holds a run. Add --resume to continue it, "
+                "or choose another folder"
+            )
+        names = {*_WRITTEN, *(_OF_A_COMMAND if for_command else ())}
         if resume and (self._seen or _CONFIG in self.output.entries()):
-            names.discard(_CONFIG)  # People edit it to change a run. It is then left as it is.
+            names -= {_CONFIG, _BEST}  # If they are the user's, they are left as they are.
         last = self._seen[0].name if self._seen else ""
         periodic = (p.name for p in self.path.glob("model_*") if _PERIODIC.fullmatch(p.name))
         names |= {name for name in periodic if name > last}
@@ -112,44 +94,73 @@ class RunFolder:
             for partial in self.path.glob(".*.partial"):
                 if _ANY.match(partial.name, 1):
                     partial.unlink()
-            rows = (row for row in self.metrics() if row["iteration"] < steps_done)
-            self.write(self.metrics_file.name, "".join(json.dumps(row) + "\n" for row in rows))
-            self._write_config(card)
+            if self._may_write(_METRICS):
+                self._cut_metrics(steps_done)
+            if self._may_write(_CONFIG):
+                self._write(_CONFIG, dump_config(card.cfg))
+                self.output.seal(still_growing=[e for e in self.output.entries() if e != _CONFIG])
+                logger.info("Settings are saved as %s", self.path / _CONFIG)
+            self._is_open = True
             try:
                 yield
             finally:
-                self._seen = self._newest()
+                self._is_open, self._seen = False, self._newest()
                 with suppress(OSError):  # On a full disk, the files stay recorded by name.
-                    self.output.seal(still_growing=[LOG])
+                    self.output.seal(still_growing=[LOG, _METRICS])
 
-    def _write_config(self, card: ModelCard) -> None:
-        path = self.path / _CONFIG
-        # detectron2's default_setup writes one too.
-        if path.exists() and not self.output.owns(_CONFIG):
-            logger.info("%s is yours, and stays as it is; checkpoints hold the settings", path)
-            return
-        self.write(_CONFIG, dump_config(card.cfg))
-        self.output.seal(still_growing=[e for e in self.output.entries() if e != _CONFIG])
-        logger.info("Settings are saved as %s", path)
+    def _may_write(self, name: str) -> bool:
+        path = self.path / name
+        if not path.exists() or self.output.owns(name) or not path.stat().st_size:
+            self.output.adopt([name])
+            return True
+        logger.info("%s is yours, so it is not replaced", path)
+        return False
 
-    def write(self, name: str, text: str) -> None:
+    def _cut_metrics(self, steps_done: int) -> None:
+        """In place, since a project's writer may have the file open already."""
+        path, kept = self.path / _METRICS, 0
+        path.touch()
+        for line in path.read_bytes().splitlines(keepends=True):
+            if not line.endswith(b"}\n") or json.loads(line)["iteration"] >= steps_done:
+                break
+            kept += len(line)
+        os.truncate(path, kept)
+
+    def _write(self, name: str, text: str) -> None:
         write_text(self.output.add(name), text)
 
+    def write_results(self, results: dict[str, Any]) -> None:
+        self._write("results.json", to_json(results, indent=1))
+
     def metrics(self) -> list[dict[str, float]]:
-        text = read_text(self.metrics_file) if self.metrics_file.is_file() else ""
-        return [json.loads(line) for line in text.splitlines() if line.endswith("}")]
+        path = self.path / _METRICS
+        lines = read_text(path).splitlines() if path.is_file() else []
+        return [json.loads(line) for line in lines if line.endswith("}")]
+
+    def draw_curves(self) -> None:
+        if metrics := self.metrics():
+            plot_curves(metrics, self.output.add(_CURVES))
 
     def save(
-        self, weights: dict[str, Tensor], card: ModelCard, training: dict[str, Any], final: bool
-    ) -> Path:
-        name = "model_final.pth" if final else f"model_{training['steps_done'] - 1:07d}.pth"
-        write_checkpoint(self.output.add(name), weights, card, training)
-        self.write("last_checkpoint", name)
-        periodic = list(filter(_PERIODIC.fullmatch, self.output.entries()))
-        for old in periodic[: max(len(periodic) + final - card.cfg.SOLVER.CHECKPOINTS_KEPT, 0)]:
-            if old != name:
-                self.output.remove(old)
-        return self.path / name
+        self,
+        name: str,
+        weights: dict[str, Tensor],
+        card: ModelCard,
+        training: dict[str, Any],
+        others: dict[str, Any],
+    ) -> None:
+        """Write a checkpoint that the run can resume from, and drop the oldest of our own."""
+        with nullcontext() if self._is_open else self.output:
+            if not (name in _WRITTEN or _PERIODIC.fullmatch(name)):
+                self.output.adopt([name])  # A project asks for this very name.
+            write_checkpoint(self.output.add(name), weights, card, training, others)
+            self._write("last_checkpoint", name)
+            self._seen = self._newest()
+            if kept := card.cfg.SOLVER.CHECKPOINTS_KEPT:
+                older = [n for n in self.output.entries() if _PERIODIC.fullmatch(n) and n != name]
+                for old in older[: max(len(older) + 1 - kept, 0)]:
+                    self.output.remove(old)
 
     def save_best(self, weights: dict[str, Tensor], card: ModelCard) -> None:
-        write_checkpoint(self.output.add("model_best.pth"), weights, card)
+        if self._may_write(_BEST):
+            write_checkpoint(self.path / _BEST, weights, card)

@@ -25,9 +25,8 @@ from ..modeling.rcnn.labels import class_overlaps, regression_examples
 from ..modeling.rcnn.linear import MinedSVM, feature_scale, fit_ridge, fit_svr, thinned
 from ..modeling.rcnn.meta_arch import BOX_CODER
 from ..modeling.rcnn.pasting import best_regions, tune_threshold
+from ..plan.plan import Plan
 from ..progress import progress_bar
-from ..weights.checkpoint import Checkpoint
-from ..weights.classifier import read_classifier
 from .trainer import PANetTrainer
 
 __all__ = ["StagedTrainer"]
@@ -41,27 +40,25 @@ _NORM_SAMPLE = 200  # images, and boxes in each
 class StagedTrainer(PANetTrainer):
     """Each stage after the fine-tuning is one more step, so a run saves and resumes as any does."""
 
-    def __init__(self, cfg: CfgNode, *arguments: Any, **options: Any) -> None:
-        own = cfg.MODEL.CLASSIC_RCNN
+    def __init__(self, cfg: CfgNode | Plan) -> None:
+        super().__init__(cfg)
+        self.settings, self.rcnn = self.plan.cfg.MODEL.CLASSIC_RCNN, self.model
+        self.tuning_steps = self.cfg.SOLVER.MAX_ITER * self.settings.FINE_TUNE
+        self.max_iter = self.tuning_steps + _FITTING_STAGES
+        self.store = self.folder.path / f"features-{self.tuning_steps}"
+
+    def _check_plan(self) -> None:
+        cfg, splits = self.plan.cfg, self.plan.splits
         if comm.get_world_size() > 1:
             raise ValueError("Classic R-CNN fits its SVMs in one process, so it needs --num-gpus 1")
-        if not (own.SVM.ENABLED or own.FINE_TUNE):
+        if not (cfg.MODEL.CLASSIC_RCNN.SVM.ENABLED or cfg.MODEL.CLASSIC_RCNN.FINE_TUNE):
             raise ValueError("Softmax scores need MODEL.CLASSIC_RCNN.FINE_TUNE True")
         if not cfg.MODEL.WEIGHTS:
             raise ValueError("Classic R-CNN starts from an ImageNet classifier: set MODEL.WEIGHTS")
+        if not splits:
+            raise ValueError("Classic R-CNN reads its images itself, and takes no other loader")
         optional_import("sklearn", "rcnn")
-        cfg = cfg.clone()
-        cfg.defrost()
-        # Proposals are cached by content, so images stay as they are. Windows are mirrored.
-        cfg.INPUT.MIN_SIZE_TRAIN, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.RANDOM_FLIP = (0, 0), 0, "none"
-        cfg.INPUT.CROP.ENABLED = cfg.INPUT.LARGE_SCALE_JITTER.ENABLED = False
-        cfg.TEST.EVAL_PERIOD, cfg.SOLVER.EMA_DECAY = 0, 0.0
-        super().__init__(cfg, *arguments, **options)
-        self.settings, self.rcnn = self.cfg.MODEL.CLASSIC_RCNN, self.model
-        self.tuning_steps = self.cfg.SOLVER.MAX_ITER * own.FINE_TUNE
-        self.max_iter = self.tuning_steps + _FITTING_STAGES
-        self.records = learnable_records(self.cfg, self.splits.train)
-        self.store = self.folder.path / f"features-{self.tuning_steps}"
+        self.records = learnable_records(cfg, splits.train)
 
     @classmethod
     def build_lr_scheduler(cls, cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
@@ -70,36 +67,37 @@ class StagedTrainer(PANetTrainer):
         longer.SOLVER.MAX_ITER += _FITTING_STAGES
         return super().build_lr_scheduler(longer, optimizer)
 
-    def read_start(self, source: str) -> Checkpoint:
-        return read_classifier(source)
+    def _resume(self, path: str) -> None:
+        super()._resume(path)
+        earlier, steps = self.plan.start.run_card, self.cfg.SOLVER.MAX_ITER
+        if earlier and steps != earlier.cfg.SOLVER.MAX_ITER and self.steps_done > self.tuning_steps:
+            raise ValueError(f"The run is past SOLVER.MAX_ITER {steps} already")
 
-    def _resume(self, checkpoint: Checkpoint) -> None:
-        super()._resume(checkpoint)
-        before = checkpoint.card.cfg.SOLVER.MAX_ITER if checkpoint.card else 0
-        if before != self.cfg.SOLVER.MAX_ITER and self.steps_done > self.tuning_steps:
-            raise ValueError(f"The run is past SOLVER.MAX_ITER {self.cfg.SOLVER.MAX_ITER} already")
-
-    def _run_steps(self) -> None:
+    def before_train(self) -> None:
+        super().before_train()
         if self.data_edits:  # The stored features may be those of other pixels.
             self.folder.output.remove(self.store.name)
         self.folder.output.add(self.store.name)
         if not self.finished:
             self._find_proposals()
-        super()._run_steps()
-        self.folder.output.remove(self.store.name)
+
+    def after_train(self) -> None:
+        super().after_train()
+        if self.finished:
+            self.folder.output.remove(self.store.name)
 
     def _each(self, items: Any, stage: str, **options: Any) -> Iterator[Any]:
         """With progress, and a saved run after a signal or an unreadable image."""
         try:
             for item in progress_bar(items, stage, leave=True, **options):
                 if self.signals.number:
-                    self._save_and_raise(self.signals.number)
+                    self.stop_with(self.signals.number)
                 yield item
         except ValueError as error:
-            self._save_and_raise(error)
+            self.stop_with(error)
 
     def _input(self, record: Record) -> dict[str, Any]:
-        return model_input(self.cfg, read_record_image(record), record["file_name"])
+        return model_input(self.plan.cfg, read_record_image(record), record["file_name"])
 
     def _find_proposals(self) -> None:
         def objects_found(record: Record) -> torch.Tensor:
@@ -110,7 +108,7 @@ class StagedTrainer(PANetTrainer):
                 overlaps = pairwise_iou(Boxes(self.rcnn.propose(item)), _objects(record)[0])
             return (overlaps >= 0.5).any(0)
 
-        held_out = [record for dataset in self.splits.val.values() for record in dataset.records]
+        held_out = [record for dataset in self.datasets.values() for record in dataset.records]
         datasets = {"training": self.records} | ({"validation": held_out} if held_out else {})
         threads = ThreadPoolExecutor(os.cpu_count())
         try:
@@ -132,15 +130,13 @@ class StagedTrainer(PANetTrainer):
         stages = [self._store_features, self._fit_svms, self._fit_regressors]
         if self.rcnn.region_features:
             stages[1:] = [self._fit_region_regressors, self._tune_background]
-        with torch.no_grad(), self.timed():
+        with torch.no_grad():
             self.rcnn.eval()
             stages[self.steps_done - self.tuning_steps]()
-        self.losses = {}
-        self.steps_done += 1
 
-    def _due(self, period: int) -> bool:
+    def is_due(self, period: int) -> bool:
         after_a_stage = period > 0 and self.steps_done >= max(self.tuning_steps, 1)
-        return after_a_stage or super()._due(period)
+        return after_a_stage or super().is_due(period)
 
     def _stored(self, image: int, name: str) -> np.ndarray:
         """One of an image's arrays, mapped from disk. They are computed when first needed."""
@@ -210,7 +206,7 @@ class StagedTrainer(PANetTrainer):
 
     def _start_fit(self, model: Any, name: str) -> float:
         """Forget an earlier fit, and set the features' scale from a seeded sample of them."""
-        random = np.random.default_rng(self.cfg.SEED)
+        random = np.random.default_rng(self.plan.cfg.SEED)
         images = random.permutation(len(self.records))[:_NORM_SAMPLE]
         arrays = (self._stored(image, name) for image in images)
         scale = feature_scale(a[random.permutation(len(a))[:_NORM_SAMPLE]] for a in arrays)

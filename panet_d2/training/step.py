@@ -1,138 +1,106 @@
 """One optimisation step, and the state that carries over to the next."""
 
-import copy
-from collections import defaultdict
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode, instantiate
-from detectron2.solver import LRMultiplier, WarmupParamScheduler
-from detectron2.solver.build import get_default_optimizer_params, maybe_add_gradient_clipping
-from fvcore.common.param_scheduler import PolynomialDecayParamScheduler
+import torch.distributed as dist
+from detectron2.config import CfgNode
+from detectron2.engine import SimpleTrainer
+from detectron2.utils import comm
+from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..choices import one_of
-from ..config.lazy import lazy_of
-from ..fast.precision import autocast
-from .muon import Muon
+from ..fast.precision import autocast, compute_dtype
 
-__all__ = ["TrainingStep", "build_optimizer", "poly_schedule"]
+__all__ = ["TrainingStep"]
 
 
-def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
-    solver = cfg.SOLVER
-    if lazy := lazy_of(cfg):
-        recipe = copy.deepcopy(lazy.optimizer)
-        recipe.params.model = model
-        return instantiate(recipe)
-    one_of("SOLVER.OPTIMIZER", solver.OPTIMIZER, ("SGD", "AdamW", "Muon"))
-    factors = _pretrained_rate_factors(cfg, model)
-    hidden = _hidden_matrices(model) - set(factors) if solver.OPTIMIZER == "Muon" else set()
-    groups: dict[tuple, list] = defaultdict(list)
-    for group in get_default_optimizer_params(
-        model,
-        base_lr=solver.BASE_LR,
-        weight_decay_norm=solver.WEIGHT_DECAY_NORM,
-        bias_lr_factor=solver.BIAS_LR_FACTOR,
-        weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
-    ):
-        # v0.6 makes a group of every tensor, which defeats the fused kernels.
-        for parameter in group["params"]:
-            rate = group.get("lr", solver.BASE_LR) * factors.get(parameter, 1)
-            decay = group.get("weight_decay", solver.WEIGHT_DECAY)
-            groups[rate, decay, parameter in hidden].append(parameter)
-    merged = [
-        {"params": parameters, "lr": rate, "weight_decay": decay, "orthogonal": orthogonal}
-        for (rate, decay, orthogonal), parameters in groups.items()
-    ]
-    fused = True if cfg.SPEED.ACCELERATE else None
-    optimizer: torch.optim.Optimizer
-    if solver.OPTIMIZER == "SGD":
-        optimizer = torch.optim.SGD(
-            merged, momentum=solver.MOMENTUM, nesterov=solver.NESTEROV, fused=fused
-        )
-    elif solver.OPTIMIZER == "AdamW":
-        optimizer = torch.optim.AdamW(merged, fused=fused)
-    else:
-        optimizer = Muon(merged, momentum=solver.MOMENTUM, fused=fused)
-    return maybe_add_gradient_clipping(cfg, optimizer)
-
-
-def _pretrained_rate_factors(cfg: CfgNode, model: nn.Module) -> dict[nn.Parameter, float]:
-    """The backbone learns more slowly than new layers, and each layer than the one above it."""
-    if not cfg.MODEL.WEIGHTS:
-        return {}
-    backbone: Any = getattr(model, "backbone", model)
-    backbone = getattr(backbone, "bottom_up", backbone)
-    if hasattr(backbone, "pretrained_layers"):
-        layers = backbone.pretrained_layers()
-    else:
-        layers = [list(child.parameters()) for child in backbone.children()]
-        layers = [list(backbone.parameters(recurse=False)), *filter(None, layers)]
-    return {
-        parameter: cfg.SOLVER.BACKBONE_LR_FACTOR * cfg.SOLVER.LAYER_LR_DECAY**below_top
-        for below_top, layer in enumerate(reversed(layers))
-        for parameter in layer
-    }
-
-
-def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
-    """The weights that Muon suits: not thin output layers, nor those too large for its cost."""
-    weights: Iterator[Any] = (
-        m.weight for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear)
-    )
-    return {w for w in weights if 32 <= min(len(w), w[0].numel()) <= 512}
-
-
-def poly_schedule(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> LRMultiplier:
-    """DeepLab's ``WarmupPolyLR``, in the form that a resumed or lengthened run can follow."""
-    solver = cfg.SOLVER
-    decay = PolynomialDecayParamScheduler(1.0, solver.POLY_LR_POWER)
-    warm_up = min(solver.WARMUP_ITERS / solver.MAX_ITER, 0.99)
-    if warm_up:
-        decay = WarmupParamScheduler(decay, solver.WARMUP_FACTOR, warm_up, solver.WARMUP_METHOD)
-    return LRMultiplier(optimizer, decay, solver.MAX_ITER)
-
-
-class TrainingStep:
+class TrainingStep(SimpleTrainer):
     """Forward, backward and update, with mixed precision, accumulation and weight averaging.
 
-    It takes the place of detectron2's ``SimpleTrainer``, and never waits for the device.
+    A step never waits for the device: its losses stay there until :meth:`log_losses`.
+
+    Attributes:
+        on_backward: called between the backward pass and the update.
     """
 
-    def __init__(self, cfg: CfgNode, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        self.cfg, self.model, self.optimizer = cfg, model.train(), optimizer
-        self.data_loader: Any = None
+    def __init__(
+        self, cfg: CfgNode, model: nn.Module, optimizer: Any, data_loader: Iterable = ()
+    ) -> None:
+        super().__init__(model, (), optimizer)  # v0.6 would start the loader, before any resuming.
+        self.cfg, self.data_loader = cfg, data_loader
+        self.restart_loader()
         self.bare_model = model.module if isinstance(model, DistributedDataParallel) else model
         self.parameters = {n: p for n, p in self.bare_model.named_parameters() if p.requires_grad}
-        precision = autocast(cfg, training=True)
-        half = precision._enabled and precision.fast_dtype == torch.float16
-        self.scaler = torch.amp.GradScaler(precision.device, enabled=half)
+        half = compute_dtype(cfg, training=True) == torch.float16
+        self.grad_scaler = torch.amp.GradScaler(torch.device(cfg.MODEL.DEVICE).type, enabled=half)
         self.average: dict[str, Tensor] = {}
+        self.on_backward: Callable[[], None] = lambda: None
+        self._unlogged: list[dict[str, Tensor]] = []
 
-    def __call__(self, batch: list[dict[str, Any]], steps_done: int) -> dict[str, Tensor]:
-        parts, totals = self.cfg.SOLVER.ACCUMULATION_STEPS, {}  # type: ignore[var-annotated]
+    @property
+    def _data_loader_iter(self) -> Iterator[list]:
+        """Under the stock name, which projects use in a ``run_step`` of their own."""
+        if self._batches is None or self._started is not self.data_loader:
+            self._data_loader_iter = iter(self.data_loader)
+        return self._batches  # type: ignore[return-value]
+
+    @_data_loader_iter.setter
+    def _data_loader_iter(self, batches: Iterator[list] | None) -> None:
+        self._batches, self._started = batches, self.data_loader
+
+    def restart_loader(self) -> None:
+        """End the loader's workers. The next step starts them again."""
+        self._data_loader_iter = None
+
+    def run_step(self) -> None:
+        started = time.perf_counter()
+        batch = next(self._data_loader_iter)
+        get_event_storage().put_scalar("data_time", time.perf_counter() - started)
+        self._unlogged.append(self(batch, self.iter))
+
+    def __call__(self, batch: Any, steps_done: int) -> dict[str, Tensor]:
+        parts = self.cfg.SOLVER.ACCUMULATION_STEPS
+        totals: dict[str, Any] = {}
         self.optimizer.zero_grad()
         for part in range(parts):
-            local = part < parts - 1 and isinstance(self.model, DistributedDataParallel)
-            with self.model.no_sync() if local else nullcontext():  # type: ignore[operator]
+            unsynced = part < parts - 1 and isinstance(self.model, DistributedDataParallel)
+            with self.model.no_sync() if unsynced else nullcontext():
                 with autocast(self.cfg, training=True):
-                    losses = self.model(batch[part::parts])
-                self.scaler.scale(sum(losses.values()) / parts).backward()
-            totals = {
-                name: totals.get(name, 0) + loss.detach() / parts for name, loss in losses.items()
-            }
-        self.scaler.unscale_(self.optimizer)  # Before any clipping.
+                    losses = self.model(batch[part::parts] if parts > 1 else batch)
+                losses = {"total_loss": losses} if isinstance(losses, Tensor) else losses
+                self.grad_scaler.scale(sum(losses.values()) / parts).backward()
+            for name, loss in losses.items():
+                totals[name] = totals.get(name, 0) + loss.detach().float().sum() / parts
+        self.grad_scaler.unscale_(self.optimizer)  # Before any hook or clipping sees the gradients.
+        self.on_backward()
         if limit := self.cfg.SOLVER.CLIP_GLOBAL_NORM:  # detectron2's own clips each tensor alone.
             nn.utils.clip_grad_norm_(self.parameters.values(), limit)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+        self.grad_scaler.step(self.optimizer)
+        self.grad_scaler.update()
         if self.cfg.SOLVER.EMA_DECAY:
             self._update_average(steps_done)
         return totals
+
+    def log_losses(self) -> None:
+        """Put the losses since the last call, averaged over the processes, in the storage."""
+        steps, self._unlogged = self._unlogged, []
+        if not steps:
+            return
+        joined = torch.stack([loss for step in steps for loss in step.values()])
+        if comm.get_world_size() > 1:
+            dist.all_reduce(joined)
+        values = iter((joined / comm.get_world_size()).tolist())
+        for step in steps:
+            losses = {name: next(values) for name in step}
+            if not math.isfinite(total := sum(losses.values())):
+                raise FloatingPointError(f"The losses are {losses}")
+            get_event_storage().put_scalars(**losses | {"total_loss": total})
 
     @torch.no_grad()
     def _update_average(self, steps_done: int) -> None:
@@ -161,31 +129,41 @@ class TrainingStep:
         """The weights to predict with."""
         return self.bare_model.state_dict() | self.average
 
+    def by_name(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        """The state that an optimizer has for each parameter."""
+        state = optimizer.state
+        return {name: state[p] for name, p in self.bare_model.named_parameters() if p in state}
+
     def state_dict(self) -> dict[str, Any]:
         # By name, because the two detectron2 versions group and order parameters differently.
-        state = self.optimizer.state
         return {
-            "optimizer": {name: state[p] for name, p in self.parameters.items() if p in state},
-            "scaler": self.scaler.state_dict(),
+            "optimizer": self.by_name(self.optimizer),
+            "scaler": self.grad_scaler.state_dict(),
             "unaveraged": {name: self.parameters[name].detach() for name in self.average},
         }
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it once the model holds :meth:`weights`."""
+        parameters = dict(self.bare_model.named_parameters())
         for name, saved in state["optimizer"].items():
-            parameter = self.parameters[name]
-            # Fused kernels pair elements by address, so state must be laid out as its parameter.
-            self.optimizer.state[parameter] = {
-                key: torch.empty_like(parameter).copy_(value)
-                if value.dim()
-                else value.to(parameter.device if self.optimizer.defaults.get("fused") else "cpu")
+            self.optimizer.state[parameters[name]] = {
+                key: self._placed(value, parameters[name])
                 for key, value in saved.items()
                 if value is not None
             }
         if state["scaler"]:
-            self.scaler.load_state_dict(state["scaler"])
+            self.grad_scaler.load_state_dict(state["scaler"])
         for name, unaveraged in state["unaveraged"].items():
             if self.cfg.SOLVER.EMA_DECAY:
                 self.average[name] = self.parameters[name].clone()
             self.parameters[name].copy_(unaveraged)
+
+    def _placed(self, value: Any, parameter: Tensor) -> Any:
+        """Fused kernels pair elements by address, so state must be laid out as its parameter."""
+        if not isinstance(value, Tensor):
+            return value
+        if value.dim() and value.shape == parameter.shape:
+            return torch.empty_like(parameter).copy_(value)
+        on_device = value.dim() or self.optimizer.defaults.get("fused") or not parameter.dim()
+        return value.to(parameter.device if on_device else "cpu")

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from detectron2.config import CfgNode
 from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
 from ..compat import quiet_iopath
-from ..config import dump_config, parse_config
+from ..config import Config, dump_config, parse_config
 from ..files import atomic_write, read_text
 from .architectures import as_timm_backbone, is_plain_resnet, stated_architecture
 from .hub import hub_checkpoint
@@ -42,7 +41,7 @@ FORMAT_VERSION = 2
 class ModelCard:
     """What a checkpoint needs, besides weights, to predict by itself."""
 
-    cfg: CfgNode
+    cfg: Config
     classes: list[str]
     category_ids: list[Any]  # the training data's own id for each class
     keypoint_names: list[str] = field(default_factory=list)
@@ -146,9 +145,17 @@ def _read_card(entry: dict[str, Any], name: str) -> ModelCard:
 
 
 def write_checkpoint(
-    path: Path, weights: dict[str, Tensor], card: ModelCard, training: dict[str, Any] | None = None
+    path: Path,
+    weights: dict[str, Tensor],
+    card: ModelCard,
+    training: dict[str, Any] | None = None,
+    others: dict[str, Any] | None = None,
 ) -> None:
-    """Write a file that the stock ``DetectionCheckpointer`` also loads."""
+    """Write a file that the stock ``DetectionCheckpointer`` also loads.
+
+    Args:
+        others: further entries, beside the weights.
+    """
     content: dict[str, Any] = {
         "model": {key: tensor.cpu().contiguous() for key, tensor in weights.items()},
         "panet_d2": {
@@ -167,7 +174,7 @@ def write_checkpoint(
         content |= {"training": training, "iteration": training["steps_done"] - 1}
     try:
         with atomic_write(path) as file:
-            torch.save(content, file)
+            torch.save(content | (others or {}), file)
     except RuntimeError as error:  # How torch reports a full disk.
         raise OSError(f"Cannot write {path}; is the disk full? ({error})") from error
 

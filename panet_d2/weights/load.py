@@ -2,13 +2,14 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from detectron2.checkpoint.c2_model_loading import convert_c2_detectron_names
 from torch import Tensor, nn
 
 from ..layers.level_fusion import LevelFusion
-from .checkpoint import Checkpoint
+from ..modeling.families import family_of
+from .checkpoint import Checkpoint, ModelCard
 from .input_layer import with_input_channels
 from .settings import class_names
 from .timm import resnet_key
@@ -20,10 +21,6 @@ logger = logging.getLogger(__name__)
 # Left over from pretraining, or rebuilt from the config.
 _UNUSED = re.compile(
     r"^(fc1000|linear|stem\.fc|pred)\.|^pixel_(mean|std)$|cell_anchors|num_batches_tracked$"
-)
-_PER_CLASS = re.compile(
-    r"\.(cls_score|bbox_pred|mask_head\.predictor|point_head\.predictor|prediction)\.(weight|bias)$"
-    r"|^(cls_score|sem_seg_head\.(classifier|auxiliary)\.2|svm|regressor)\.(weight|bias|fitted)$"
 )
 _NEW_PARTS = re.compile(r"\.(pan_path|fc_branch)\.|_pooler\.gates$")
 # No pretrained file holds a deformable convolution's offsets, or a transformer's pyramid.
@@ -123,34 +120,36 @@ def load_exactly(model: nn.Module, checkpoint: Checkpoint) -> None:
 
 
 def load_for_training(
-    model: nn.Module, checkpoint: Checkpoint, classes: Sequence[str] = ()
+    model: nn.Module, checkpoint: Checkpoint, card: ModelCard | None = None
 ) -> None:
     """For a starting point: the backbone must be whole, and other layers may start fresh.
 
-    Classes that the checkpoint knows by the same name keep their rows.
+    Args:
+        card: the model's. Classes that the checkpoint knows by the same name keep their rows.
     """
     match = _Match(model, checkpoint)
-    branches = {key.split(".")[1] for key in match.own if key.startswith("roi_heads.")}
-    # A box-only model may start from one with masks.
-    dropped = [
-        k for k in match.unused if k.startswith("roi_heads.") and k.split(".")[1] not in branches
-    ]
-    backbone = "backbone.bottom_up." if hasattr(model.backbone, "bottom_up") else "backbone."
+    pyramid = hasattr(getattr(model, "backbone", None), "bottom_up")
+    backbone = "backbone.bottom_up." if pyramid else "backbone."
     _fit_first_layer(match, backbone)
+    # Outside the backbone, the config decides the structure. The keys of a file with no detector
+    # in it are all the backbone's, whatever they are called.
+    whole_model = any(key.startswith("backbone.") for key in checkpoint.weights)
+    dropped = [key for key in match.unused if whole_model and not key.startswith(backbone)]
     match.refuse(
         [k for k in match.missing if k.startswith(backbone) and not _NEW_IN_BACKBONE.search(k)],
         [key for key in match.unused if key not in dropped],
-        [key for key in match.resized() if not _PER_CLASS.search(key)],
+        [key for key in match.resized() if key.startswith(backbone) or not whole_model],
     )
-    known, fresh = class_names(checkpoint), match.resized()
-    if known and classes and known != list(classes):
-        _keep_rows(match, known, list(classes))
-        fresh = match.resized()
+    pattern = family_of(card.cfg).per_class_layers if card else ""
+    per_class = [key for key in match.found if pattern and re.search(pattern, key)]
+    if card and (known := class_names(checkpoint)) and known != card.classes:
+        _keep_rows(match, per_class, known, card.classes)
+    fresh = match.resized()
     for key in fresh:
         del match.found[key]
     match.apply()
-    if dropped:
-        logger.info("Not used from %s: %s", checkpoint.path, _listed(dropped))
+    if lost := dropped + [key for key in fresh if key not in per_class]:
+        logger.warning("This model has no place for some of %s: %s", checkpoint.path, _listed(lost))
     if (fresh or match.missing) and any(not key.startswith(backbone) for key in match.found):
         logger.info("These layers start fresh: %s", _listed(fresh + match.missing))
 
@@ -166,10 +165,10 @@ def _fit_first_layer(match: _Match, backbone: str) -> None:
                 logger.info("%s goes from %d channels to %d", key, source.shape[1], count)
 
 
-def _keep_rows(match: _Match, known: list[str], classes: list[str]) -> None:
+def _keep_rows(match: _Match, keys: list[str], known: list[str], classes: list[str]) -> None:
     kept = {new: known.index(name) for new, name in enumerate(classes) if name in known}
     changed = []
-    for key in filter(_PER_CLASS.search, list(match.found)):
+    for key in keys:
         source, target = match.found[key], match.own[key].cpu().clone()
         background = int(bool(re.search(r"^cls_score|\.box_predictor\..*cls_score", key)))
         if len(source) % (len(known) + background) or len(target) % (len(classes) + background):

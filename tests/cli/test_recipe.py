@@ -6,19 +6,21 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from helpers import SMALL_VIT, TINY, edit_coco, pairs
+from helpers import SMALL_VIT, TINY, edit_coco, pairs, recipe_for
 
 from panet_d2 import Predictor, load_config, read_dataset
 from panet_d2.data.images import read_image
-from panet_d2.plan import recipe, schedule
+from panet_d2.plan.schedule import Costs, TimeBudget
+from panet_d2.training.costs import measure_costs
 from panet_d2.weights.checkpoint import read_checkpoint
 
 FAST = {"MODEL.DEVICE": "cpu", "INPUT.MAX_SIZE_TEST": 128, "INPUT.MAX_SIZE_TRAIN": 128}
 
 
-def plan(data, settings=None, **options):
+def plan(data, settings=None, minutes=None, measure=measure_costs, **options):
     given = {"DATASETS.TRAIN": (str(data),), "MODEL.DEVICE": "cpu"} | (settings or {})
-    return recipe.prepare(None, given, **options)[0]
+    budget = None if minutes is None else TimeBudget(minutes, measure)
+    return recipe_for(given, budget=budget, **options)
 
 
 def shrink_objects(content):
@@ -62,7 +64,6 @@ def test_a_resnets_weights_or_keys_get_the_resnet_recipe(shapes):
 def test_a_timm_name_brings_its_weights(shapes):
     cfg = plan(shapes, {"MODEL.TIMM.NAME": "convnext_tiny.fb_in22k"})
     assert (cfg.MODEL.WEIGHTS, cfg.MODEL.TIMM.FREEZE_AT) == ("hf://timm/convnext_tiny.fb_in22k", 2)
-    assert plan(shapes, {"MODEL.BACKBONE.FREEZE_AT": 3}).MODEL.TIMM.FREEZE_AT == 3
 
 
 @pytest.mark.parametrize(
@@ -79,9 +80,8 @@ def test_a_bad_length_is_refused(options, message, shapes):
 
 
 @pytest.mark.parametrize("minutes", [5, 50])
-def test_minutes_are_filled_and_not_exceeded(minutes, shapes, monkeypatch):
-    monkeypatch.setattr(schedule, "_measure", lambda *_: (2.0, 1.0, 10.0))
-    cfg = plan(shapes, minutes=minutes)
+def test_minutes_are_filled_and_not_exceeded(minutes, shapes):
+    cfg = plan(shapes, minutes=minutes, measure=lambda *_: Costs(2.0, 1.0, 10.0))
     steps, distinct = cfg.SOLVER.MAX_ITER, cfg.DATALOADER.DISTINCT_BATCHES
     seconds = steps + distinct + 10 * -(-steps // cfg.TEST.EVAL_PERIOD)
     assert 0.8 < seconds / (60 * minutes) < 1 and distinct == pytest.approx(steps / 4, abs=2)

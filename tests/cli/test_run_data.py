@@ -7,15 +7,15 @@ import tarfile
 import pytest
 from helpers import ROOT, edit_coco, pairs
 
-import panet_cli
+import panet_d2
 from panet_d2 import Predictor, read_dataset
-from panet_d2.cli import eval as eval_command
-from panet_d2.cli.data_flags import data_settings
 from panet_d2.data.holdout import hold_out_by_name
+from panet_d2.data.sources import Sources
+from panet_d2.data.splits import read_splits
 from panet_d2.data.synthetic import generate_shapes
+from panet_d2.evaluation import loop
 from panet_d2.evaluation.data_record import holdout_of, images_to_score, record_data
-from panet_d2.plan.recipe import prepare
-from panet_d2.training import hooks
+from panet_d2.training import validation
 from panet_d2.weights.checkpoint import ModelCard
 
 SHORT = pairs({"SOLVER.MAX_ITER": 1, "DATASETS.HOLDOUT": 0.25})
@@ -31,12 +31,12 @@ def scored(monkeypatch):
     """The names of the images of each scoring, in training and in ``eval``."""
     sets = []
 
-    def evaluate(model, card, dataset, *_):
+    def score(card, dataset, detections):
         sets.append({record["file_name"].rpartition("/")[2] for record in dataset.records})
         return {"bbox": {"AP": 1.0}}
 
-    for module in (hooks, eval_command):
-        monkeypatch.setattr(module, "evaluate", evaluate)
+    for module in (validation, loop):
+        monkeypatch.setattr(module, "score_detections", score)
     return sets
 
 
@@ -160,30 +160,27 @@ def test_a_run_folder_of_format_1_opens_and_resumes(panet, twelve, tmp_path, sco
     assert [path.name for path in run.glob("model_0*")] == ["model_0000005.pth"]
 
 
-def settings_for(*words):
-    args = panet_cli._parser().parse_args(["train", "--output", "run", *words])
-    return {key.removeprefix("DATASETS."): v for key, v in data_settings(args, {}).items()}
+def settings_for(**options):
+    return {key.removeprefix("DATASETS."): v for key, v in Sources(**options).settings().items()}
 
 
-def test_the_data_flags():
-    two = "--data", "a", "--data", "b"
-    assert settings_for(*two) == {"TRAIN": ("a", "b"), "TEST": (), "HOLDOUT": 0.15}
-    assert settings_for(*two, "--masks", "m")["MASKS"] == "m"
-    own = settings_for(*two, "--masks", "m", "--masks", "", "--val", "v", "--val-masks", "w")
-    assert (own["TRAIN_MASKS"], own["TEST_MASKS"], "MASKS" in own) == (("m", ""), ("w",), False)
-    assert settings_for("--skip-bad-images") == {"SKIP_BAD_IMAGES": True}
-    for wrong in ([*two, *["--masks", "m"] * 3], ["--val-masks", "w"], [*two, "--data", "a"]):
+def test_the_data_options():
+    two = {"data": ["a", "b"]}
+    assert settings_for(**two) == {"TRAIN": ("a", "b")}
+    assert settings_for(**two, masks="m")["MASKS"] == "m"
+    each = settings_for(**two, masks=["m", ""], val="v", val_masks="w")
+    assert (each["TRAIN_MASKS"], each["TEST_MASKS"], "MASKS" in each) == (("m", ""), ("w",), False)
+    assert settings_for(skip_bad_images=True) == {"SKIP_BAD_IMAGES": True}
+    for wrong in (two | {"masks": ["m"] * 3}, {"val_masks": "w"}, {"data": ["a", "b", "a"]}):
         with pytest.raises(ValueError, match="--"):
-            settings_for(*wrong)
+            settings_for(**wrong)
 
 
 def test_two_sets_named_by_a_key_are_both_read_and_get_a_holdout(twelve, config_file, tmp_path):
     other = generate_shapes(tmp_path / "other", 8, size=(96, 128), most=3, seed=5)
-    given = {"DATASETS.TRAIN": (str(twelve), str(other))}
-    args = panet_cli._parser().parse_args(["train", "--output", "run"])
-    splits = prepare(config_file, given | data_settings(args, given))[1]
-    (held,) = splits.val.values()
-    assert held.records and len(held.records) + len(splits.train.records) == 20
+    settings = {"DATASETS.TRAIN": (twelve, other)}
+    plan = panet_d2.train(config=config_file, settings=settings, dry_run=True)
+    assert 0 < plan["validation_images"] == 20 - plan["training_images"]
 
 
 def test_eval_scores_each_set_and_can_skip_bad_images(panet, trained, shapes, data):
@@ -199,8 +196,9 @@ def test_frames_that_the_holdout_left_on_neither_side_stay_there(twelve, config_
         return dataset.with_records(dataset.records[:8]), dataset.with_records(dataset.records[9:])
 
     settings = {"DATASETS.TRAIN": str(twelve), "DATASETS.HOLDOUT": 0.25}
-    cfg, splits = prepare(config_file, settings, cut=with_a_gap)
+    cfg = panet_d2.load_config(config_file, settings)
+    splits = read_splits(cfg, with_a_gap)
     card = ModelCard(cfg, [], [], data=record_data(splits))
-    assert record_data(prepare(config_file, settings, cut=holdout_of(card))[1]) == card.data
+    assert record_data(read_splits(cfg, holdout_of(card))) == card.data
     kept, _ = images_to_score(read_dataset(twelve), {"run": card})
     assert [record["file_name"][-6:] for record in kept.records] == ["10.jpg", "11.jpg", "12.jpg"]

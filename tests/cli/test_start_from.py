@@ -1,7 +1,9 @@
 """Starting from other models' weights, importing them, LazyConfig and test-time augmentation."""
 
+import functools
 import json
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -41,7 +43,9 @@ def source(shapes, tmp_path_factory):
 
 
 def test_training_starts_at_the_sources_accuracy_and_ends_as_panet(source, train, shapes):
-    settings = {"MODEL.WEIGHTS": source[0], "SOLVER.MAX_ITER": 12, "SOLVER.BASE_LR": 1e-4}
+    train = functools.partial(train, config="quick/panet")
+    settings = {key: value for key, value in TINY.items() if re.search("INPUT|RPN|PER_IMAGE", key)}
+    settings |= {"MODEL.WEIGHTS": source[0], "SOLVER.MAX_ITER": 12, "SOLVER.BASE_LR": 1e-4}
     done = train(shapes, settings)
     assert f"Step 0: segm AP {source[1]:.1f}" in done.err
     assert "start fresh: backbone.pan_path, roi_heads.mask_head.fc_branch" in done.err
@@ -74,7 +78,7 @@ def test_classes_keep_their_rows_by_name(source, data, tmp_path):
         "DATASETS.TRAIN": edit_coco(data, rename),
         "OUTPUT_DIR": tmp_path / "run",
     }
-    trainer = PANetTrainer(load_config("quick/panet", TINY | settings))
+    trainer = PANetTrainer(load_config("quick/panet", settings))
     trainer.resume_or_load(resume=False)
     old, new = read_checkpoint(source[0]).weights, trainer.model.cpu().state_dict()
     for layer, rows in (

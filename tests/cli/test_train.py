@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 from detectron2.data import DatasetCatalog, MetadataCatalog
-from helpers import TINY, edit_coco, pairs, tiny_config
+from helpers import TINY, edit_coco, pairs, recipe_for, tiny_config
 from PIL import Image
 
 from panet_d2 import PANetTrainer, load_config, read_dataset
 from panet_d2.masks.rle import from_label_map
-from panet_d2.plan import recipe
+from panet_d2.plan.schedule import follow_batch
 from panet_d2.training import step
+from panet_d2.training.optimizer import build_optimizer
 from panet_d2.training.run_folder import RunFolder
 from panet_d2.weights.checkpoint import read_checkpoint
 
@@ -46,7 +47,6 @@ def test_classes_and_mask_format_come_from_the_data(train, shapes):
     done = train(
         shapes,
         {
-            "MODEL.ROI_HEADS.NUM_CLASSES": 2,
             "INPUT.MASK_FORMAT": "polygon",
             "INPUT.CROP.ENABLED": True,
         },
@@ -132,6 +132,8 @@ def boxes_only(content):
         (dict, {"MODEL.WEIGHTS": "nothing.pth"}, "No such checkpoint"),
         (dict, {"SOLVER.ACCUMULATION_STEPS": 3}, "does not divide"),
         (dict, {"MODEL.BACKBONE.NAME": "nope"}, "nope"),
+        (dict, {"MODEL.ROI_HEADS.NUM_CLASSES": 2}, "the data has 3 classes"),
+        (dict, {"MODEL.META_ARCHITECTURE": "Mine"}, "register_family"),
     ],
 )
 def test_mistakes_give_one_message_and_no_run(change, settings, message, train, shapes, data):
@@ -159,7 +161,7 @@ def test_a_second_run_in_one_folder_is_refused(train, shapes):
 def test_early_stopping_and_pruning(train, shapes, monkeypatch):
     scores = iter([5.0, 9.0, 8.0, 7.0])
     monkeypatch.setattr(
-        "panet_d2.training.hooks.evaluate", lambda *_: {"bbox": {"AP": next(scores)}}
+        "panet_d2.training.validation.score_detections", lambda *_: {"bbox": {"AP": next(scores)}}
     )
     done = train(shapes, {"SOLVER.MAX_ITER": 50, "TEST.EVAL_PERIOD": 1, "SOLVER.PATIENCE": 2})
     assert "no gain since step 2" in done.err and final(train.folder).training["steps_done"] == 4
@@ -221,14 +223,16 @@ def test_the_schedule_grows_as_classes_get_rarer(classes, steps, on_resnet, data
 
     source = edit_coco(data, one_object_an_image)
     settings = {"DATASETS.TRAIN": (str(source),), "MODEL.DEVICE": "cpu"}
-    assert steps == recipe.prepare(None, settings)[0].SOLVER.MAX_ITER
+    assert steps == recipe_for(settings).SOLVER.MAX_ITER
     settings["MODEL.RESNETS.DEPTH"] = 18
-    assert on_resnet == recipe.prepare(None, settings)[0].SOLVER.MAX_ITER
+    assert on_resnet == recipe_for(settings).SOLVER.MAX_ITER
 
 
 def test_a_smaller_batch_rescales_rate_and_schedule():
-    cfg = load_config("COCO/panet_R_50_1x", ["SOLVER.IMS_PER_BATCH", 4])
-    recipe.follow_batch(cfg, 16, explicit=["SOLVER.WARMUP_ITERS"])
+    cfg = load_config(
+        "COCO/panet_R_50_1x", {"SOLVER.IMS_PER_BATCH": 4, "SOLVER.WARMUP_ITERS": 1000}
+    )
+    follow_batch(cfg)
     solver = cfg.SOLVER
     assert (solver.BASE_LR, solver.MAX_ITER, solver.STEPS, solver.WARMUP_ITERS) == (
         0.005,
@@ -250,7 +254,7 @@ def test_accumulation_equals_the_whole_batch():
         )
         torch.manual_seed(0)
         model = Model(3, 2)
-        step.TrainingStep(cfg, model, step.build_optimizer(cfg, model))(batch, 0)
+        step.TrainingStep(cfg, model, build_optimizer(cfg, model))(batch, 0)
         weights.append(model.weight)
     torch.testing.assert_close(*weights, atol=1e-7, rtol=0)
 

@@ -6,14 +6,13 @@ import json
 import cv2
 import numpy as np
 import pytest
-from helpers import edit_coco, tiny_config
+from helpers import edit_coco, recipe_for, tiny_config
 
 from panet_d2 import read_dataset
 from panet_d2.data.loader import training_loader
 from panet_d2.data.sides import mirrored_keypoints, mirrored_names
 from panet_d2.data.splits import Splits
 from panet_d2.data.symmetry import Symmetry
-from panet_d2.plan import recipe
 from panet_d2.plan.fit import fit_to_data
 
 PAIRS = [
@@ -111,7 +110,7 @@ def test_a_label_is_never_on_the_wrong_side(name, tmp_path):
 def test_the_recipe_mirrors_and_turns_only_where_harmless(names, shape_of, flip, turns, tmp_path):
     drawn_set(tmp_path, names, shape_of)
     settings = {"DATASETS.TRAIN": (str(tmp_path),), "MODEL.DEVICE": "cpu"}
-    cfg, _ = recipe.prepare(None, settings)
+    cfg = recipe_for(settings)
     assert (flip, turns) == (cfg.INPUT.RANDOM_FLIP, cfg.INPUT.QUARTER_TURNS)
 
 
@@ -119,7 +118,7 @@ def test_a_few_examples_show_nothing_but_the_user_decides(tmp_path):
     dataset = drawn_set(tmp_path, ["square", "diamond"], anywhere(SQUARE, DIAMOND), count=5)
     assert "too few examples" in Symmetry(dataset).against_mirroring()
     settings = {"DATASETS.TRAIN": (str(tmp_path),), "INPUT.RANDOM_FLIP": "horizontal"}
-    assert recipe.prepare(None, settings)[0].INPUT.RANDOM_FLIP == "horizontal"
+    assert recipe_for(settings).INPUT.RANDOM_FLIP == "horizontal"
 
 
 @pytest.mark.parametrize(

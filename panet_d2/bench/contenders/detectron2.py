@@ -17,7 +17,8 @@ from ...inference.build import build_model
 from ...inference.detections import detect, model_input
 from ...inference.pipeline import Pipeline
 from ...modeling.families import family_of
-from ...training.step import TrainingStep, build_optimizer
+from ...training.optimizer import build_optimizer
+from ...training.step import TrainingStep
 from ...weights.checkpoint import read_checkpoint
 from ...weights.load import load_exactly
 from ..contender import IDLE_RATE, Contender, keep_in_range

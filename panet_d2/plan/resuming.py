@@ -1,9 +1,8 @@
 """What may differ between a checkpoint and the run that goes on from it."""
 
 import logging
-from typing import Any
 
-from ..config import flatten
+from ..config.node import flatten, same
 from ..data.splits import Splits
 from ..evaluation.data_record import newly_held_out, training_edits, validation_edits
 from ..weights.checkpoint import Checkpoint, ModelCard
@@ -16,10 +15,6 @@ _FIXED = ("MODEL.", "SOLVER.OPTIMIZER", "SOLVER.IMS_PER_BATCH", "INPUT.FORMAT")
 _TUNABLE = ("_TEST", "_TRAIN", "BATCH_SIZE_PER_IMAGE")
 
 
-def _as_lists(value: Any) -> Any:
-    return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else value
-
-
 def changed_settings(before: ModelCard, now: ModelCard) -> list[str]:
     """Name the config keys that changed, and refuse those that a run cannot change."""
     if before.classes != now.classes:
@@ -28,7 +23,7 @@ def changed_settings(before: ModelCard, now: ModelCard) -> list[str]:
     changes = {
         key: f"{key} from {old[key]} to {value}"
         for key, value in flatten(now.cfg)
-        if key not in _LOCAL and _as_lists(old.get(key, value)) != _as_lists(value)
+        if key not in _LOCAL and not same(old.get(key, value), value)
     }
     if refused := [
         c for k, c in changes.items() if k.startswith(_FIXED) and not k.endswith(_TUNABLE)

@@ -5,25 +5,30 @@ import logging
 import multiprocessing
 import os
 import re
-from argparse import Namespace
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from ..config import dump_config, flatten, load_config, parse_config
-from ..evaluation.data_record import holdout_of, training_edits, validation_edits
+from ..config import (
+    as_config,
+    choose,
+    dump_config,
+    flatten,
+    load_config,
+    parse_config,
+    require,
+)
+from ..evaluation.data_record import training_edits, validation_edits
 from ..files import write_text
+from ..messages import Failed, exit_status
+from ..modeling.families import family_of
 from ..modeling.variants import variants
 from ..output_folder import OutputFolder
-from ..plan.fit import fit_to_data
-from ..plan.recipe import prepare
+from ..plan.resolve import Request, resolve
 from ..training.run_folder import RunFolder
-from ..weights.checkpoint import ModelCard
-from . import console
-from .data_flags import data_settings
-from .train import require_free, train
+from ..training.train import run_request
 
 __all__ = ["Runs"]
 
@@ -36,32 +41,28 @@ class Runs:
     Runs that an earlier command began must have the same settings, images and labels.
     """
 
-    def __init__(self, args: Namespace, path: Path, overrides: dict[str, Any]) -> None:
+    def __init__(
+        self, request: Request, path: Path, seeds: int, *, ablate: bool, fusions: bool
+    ) -> None:
         self.path = path
-        begun = (
-            RunFolder(file.with_suffix("")).card() for file in sorted(path.glob("*-seed*.yaml"))
-        )
-        self._first = next(filter(None, begun), None)
-        settings = overrides | data_settings(args, overrides)
-        cfg, self._splits = prepare(
-            args.config,
-            settings,
-            args.epochs,
-            size=args.size,
-            minutes=args.minutes,
-            cut=holdout_of(self._first),
-        )
-        fit_to_data(cfg, self._splits, overrides)  # Once, so that the variants cannot differ in it.
-        if not self._splits.val:
+        files = sorted(path.glob("*-seed*.yaml"))
+        self._first = next(filter(None, (RunFolder(f.with_suffix("")).card() for f in files)), None)
+        first_seed = max(request.load().SEED, 0)
+        plan = resolve(request, earlier=self._first)  # Once, so that the variants cannot differ.
+        if not (plan.splits and plan.splits.val):
             raise ValueError("There is no validation data to compare on; give --val")
-        self.validation = next(iter(self._splits.val.values()))
-        cfg.TEST.EVAL_PERIOD = cfg.TEST.EVAL_PERIOD or -(-cfg.SOLVER.MAX_ITER // 4)
-        cfg.SOLVER.CHECKPOINTS_KEPT, cfg.SOLVER.PATIENCE, cfg.OUTPUT_DIR = 1, 0, ""
+        self._splits, self.validation = plan.splits, next(iter(plan.splits.val.values()))
+        cfg, self.device = as_config(plan.cfg), plan.cfg.MODEL.DEVICE
+        if not (cfg.TEST.EVAL_PERIOD or family_of(cfg).staged):
+            choose(cfg, {"TEST.EVAL_PERIOD": -(-cfg.SOLVER.MAX_ITER // 4)}, "For the curves")
+        choose(cfg, {"SOLVER.CHECKPOINTS_KEPT": 1}, "For so many runs")
+        require(cfg, {"SOLVER.PATIENCE": 0}, "So that all runs have one length")
+        cfg.OUTPUT_DIR = ""
         self._folders: dict[str, list[Path]] = {}
         self._configs: dict[Path, str] = {}
-        for name, variant in variants(cfg, ablate=args.ablate, fusions=args.fusions).items():
-            first_seed, stem = max(variant.SEED, 0), "-".join(re.findall("[a-z0-9]+", name.lower()))
-            for variant.SEED in range(first_seed, first_seed + args.seeds):
+        for name, variant in variants(cfg, ablate=ablate, fusions=fusions).items():
+            stem = "-".join(re.findall("[a-z0-9]+", name.lower()))
+            for variant.SEED in range(first_seed, first_seed + seeds):
                 folder = path / f"{stem}-seed{variant.SEED}"
                 self._folders.setdefault(name, []).append(folder)
                 self._configs[folder] = dump_config(variant)
@@ -91,34 +92,46 @@ class Runs:
                 )
             if changed or not file.is_file():
                 new[file.name] = text
-            require_free(RunFolder(folder), resume=True)
+            RunFolder(folder).require_free(resume=True, for_command=True)
         with OutputFolder(self.path, "configs") as configs:
             configs.require_free(new)
             for name, text in new.items():
                 write_text(configs.draft / name, text)
             configs.publish(keep=set(configs.entries()) - set(new))
 
-    def train(self, overrides: dict[str, Any], jobs: int) -> int:
-        """Train those that have not finished, and return an exit status."""
+    def train(self, jobs: int) -> None:
+        """Train those that have not finished."""
         # Seed by seed, so that the pairs of a comparison that is cut short are whole.
         waiting = sorted(
             (folder for folder in self._configs if not (folder / "results.json").is_file()),
             key=lambda folder: int(folder.name.rpartition("seed")[2]),
         )
         logger.info("%d of the %d runs are still to train", len(waiting), len(self._configs))
-        work = functools.partial(_train_one, overrides=overrides, jobs=jobs, first=self._first)
-        if jobs > 1:
-            with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-                started = [pool.submit(work, folder) for folder in waiting]
-                try:
-                    return next(filter(None, (job.result() for job in started)), 0)
-                finally:
-                    pool.shutdown(cancel_futures=True)
-        for number, folder in enumerate(waiting, start=1):
-            logger.info("Run %d of %d: %s", number, len(waiting), folder.name)
-            if status := work(folder):
-                return status
-        return 0
+        work = {
+            folder: functools.partial(
+                run_request,
+                self._request_for(folder),
+                resume=folder.exists(),
+                split_like=self._first,
+            )
+            for folder in waiting
+        }
+        if jobs == 1:
+            for number, folder in enumerate(waiting, start=1):
+                logger.info("Run %d of %d: %s", number, len(waiting), folder.name)
+                work[folder]()
+            return
+        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+            started = [pool.submit(_beside_others, run, jobs) for run in work.values()]
+            try:
+                if status := next(filter(None, (job.result() for job in started)), 0):
+                    raise Failed(status)
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def _request_for(self, folder: Path) -> Request:
+        settings = {"MODEL.DEVICE": self.device, "OUTPUT_DIR": str(folder)}
+        return Request(folder.with_suffix(".yaml"), settings, hold_out=False)
 
     def final_models(self) -> dict[str, list[Path]]:
         """The last weights, since the best ones were chosen on the validation images."""
@@ -132,15 +145,6 @@ def _changed(file: Path, text: str) -> list[str]:
     return [key for key, value in flatten(parse_config(text, "config")) if before[key] != value]
 
 
-def _train_one(folder: Path, overrides: dict[str, Any], jobs: int, first: ModelCard | None) -> int:
-    work = functools.partial(
-        train,
-        folder.with_suffix(".yaml"),
-        overrides | {"OUTPUT_DIR": str(folder)},
-        resume=folder.exists(),
-        quiet=True,
-        split_like=first,
-    )
-    if jobs > 1:
-        torch.set_num_threads(max((os.cpu_count() or 1) // jobs, 1))
-    return console.run(work)
+def _beside_others(run: Callable[[], object], jobs: int) -> int:
+    torch.set_num_threads(max((os.cpu_count() or 1) // jobs, 1))
+    return exit_status(run)

@@ -1,16 +1,14 @@
 """What a config needs changed so that the model sees every channel, and mirrors no label."""
 
 import logging
-from collections.abc import Collection
 from typing import Any
 
-from detectron2.config import CfgNode
-
-from ..config.lazy import lazy_of
+from ..config import Config, Rank, choose, require
+from ..config.lazy import is_lazy
+from ..config.node import same
 from ..data.dataset import Dataset
 from ..data.images import Bands, image_bands
 from ..data.sides import mirrored_keypoints, mirrored_names, unpaired_sides
-from ..inference.build import settle
 from ..modeling.families import family_of
 
 __all__ = ["channel_settings", "fit_to_channels", "fit_to_sides"]
@@ -28,7 +26,7 @@ def _bands_of(dataset: Dataset) -> dict[Bands, str]:
     return kinds
 
 
-def channel_settings(cfg: CfgNode, train: Dataset) -> dict[str, Any]:
+def channel_settings(cfg: Config, train: Dataset) -> dict[str, Any]:
     """The input that a model needs for these images and ``INPUT.CHANNELS``."""
     kinds, picked = _bands_of(train), cfg.INPUT.CHANNELS
     if not all(type(channel) is int for channel in picked):
@@ -53,22 +51,24 @@ def channel_settings(cfg: CfgNode, train: Dataset) -> dict[str, Any]:
     return settings | {"INPUT.PAGES_ARE_CHANNELS": any(kind.unnamed_pages for kind in kinds)}
 
 
-def fit_to_channels(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> None:
+def fit_to_channels(cfg: Config, train: Dataset) -> None:
     before, settings = len(cfg.MODEL.PIXEL_MEAN), channel_settings(cfg, train)
     count = len(settings["MODEL.PIXEL_MEAN"])
     if count != before:
-        if lazy_of(cfg) or family_of(cfg).staged or "MODEL.PIXEL_MEAN" in explicit:
+        if is_lazy(cfg) or family_of(cfg).staged or cfg.is_users("MODEL.PIXEL_MEAN"):
             raise ValueError(
                 f"The images have {count} channels, and this config takes {before}; "
                 "INPUT.CHANNELS picks some, counting from 0"
             )
         # The first layer has to learn what the new channels mean.
         thawed = {"MODEL.BACKBONE.FREEZE_AT": 0, "MODEL.TIMM.FREEZE_AT": 0}
-        settle(cfg, thawed, f"For {count} channels", explicit)
-    settle(cfg, settings, "From the images")
+        choose(cfg, thawed, f"For {count} channels", Rank.DATA)
+    require(
+        cfg, {k: v for k, v in settings.items() if not same(v, cfg.value(k))}, "From the images"
+    )
 
 
-def fit_to_sides(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> None:
+def fit_to_sides(cfg: Config, train: Dataset) -> None:
     """Paired names are swapped in a mirror. Where names show that this cannot do, none is used."""
     classes = mirrored_names(train.classes)
     lone = unpaired_sides(train.classes, classes)
@@ -80,9 +80,15 @@ def fit_to_sides(cfg: CfgNode, train: Dataset, explicit: Collection[str]) -> Non
         elif len(names) > 1 and points == sorted(points):
             reason = "the keypoints' names do not say which are pairs"
     if reason and cfg.INPUT.RANDOM_FLIP == "horizontal":
-        settle(cfg, {"INPUT.RANDOM_FLIP": "none"}, f"No mirroring, since {reason}", explicit)
+        choose(
+            cfg,
+            {"INPUT.RANDOM_FLIP": "none"},
+            f"No mirroring, since {reason}",
+            Rank.DATA,
+            warn=True,
+        )
     pairs = [f"{train.classes[a]} and {train.classes[b]}" for a, b in enumerate(classes) if a < b]
     if pairs and cfg.INPUT.RANDOM_FLIP == "horizontal":
         logger.info("A mirrored image swaps the classes %s", "; ".join(pairs))
     if pairs or cfg.INPUT.RANDOM_FLIP == "none":
-        settle(cfg, {"TEST.AUG.FLIP": False}, "So that --tta mirrors no label", explicit)
+        choose(cfg, {"TEST.AUG.FLIP": False}, "So that --tta mirrors no label", Rank.DATA)
