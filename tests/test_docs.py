@@ -8,6 +8,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from helpers import ROOT, doc_example, pairs, tiny_config
 
 import panet_cli
+import panet_d2
 from panet_d2 import PAFPN, Predictor
 from panet_d2.config import dump_config, find_config
 from panet_d2.config.keys import DEFAULTS
@@ -31,9 +32,16 @@ def project(data, tmp_path, monkeypatch):
 
 def test_a_script_of_stock_tools(project):
     names = {}
-    exec(doc_example("pipelines.md", "DefaultTrainer"), names)
+    exec(doc_example("pipelines.md", "PANetTrainer("), names)
     assert "segm" in names["results"] and (project / "drawn.jpg").is_file()
     assert hasattr(names["predictor"].model.backbone, "pan_path")
+
+
+def test_the_python_reference(project):
+    exec(doc_example("python.md", "panet_d2.train("), {})
+    assert (project / "model.pt").is_file() and (project / "out/predictions.json").is_file()
+    text = (ROOT / "docs/python.md").read_text()
+    assert [name for name in panet_d2.__all__ if f"`{name}" not in text] == ["__version__"]
 
 
 def test_upgrading_a_config_a_lazy_config_and_a_model(project):

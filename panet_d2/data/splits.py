@@ -31,6 +31,16 @@ class Splits:
     train: Dataset
     val: dict[str, Dataset]
     unused: list[Record] = field(default_factory=list)  # The holdout left them on neither side.
+    tiles: Dataset | None = None  # of the training images, where those are too large
+    val_tiles: Dataset | None = None  # of a few validation images, for their loss
+
+    @property
+    def learnt_from(self) -> Dataset:
+        return self.tiles or self.train
+
+    @property
+    def for_losses(self) -> Dataset:
+        return self.val_tiles or next(iter(self.val.values()))
 
     def as_task(self, *, semantic: bool) -> "Splits":
         val = {name: as_task(dataset, semantic=semantic) for name, dataset in self.val.items()}

@@ -9,12 +9,11 @@ from ..modeling.families import family_of
 __all__ = ["make_room"]
 
 
-def make_room(cfg: Config, datasets: Iterable[Dataset]) -> None:
-    """Raise the limits on detections to what the fullest image needs."""
+def make_room(cfg: Config, datasets: Iterable[Dataset], tiles: Dataset | None = None) -> None:
+    """Raise the limits on detections to what the fullest image needs, or the fullest tile."""
+    if cfg.TEST.TILE.SIZE:
+        datasets = [tiles] if tiles else []
     cap, family = max((dataset.detection_cap() for dataset in datasets), default=0), family_of(cfg)
-    # With tiles the cap holds for each tile, not for the image.
-    if cap > max(cfg.TEST.DETECTIONS_PER_IMAGE, 100) and not (
-        cfg.TEST.TILE.SIZE or family.semantic
-    ):
+    if cap > max(cfg.TEST.DETECTIONS_PER_IMAGE, 100) and not family.semantic:
         limits = {"TEST.DETECTIONS_PER_IMAGE": cap, **family.make_room(cfg, cap)}
         choose(cfg, limits, "For the fullest image", Rank.DATA, warn=True)

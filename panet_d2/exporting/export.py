@@ -13,6 +13,7 @@ from ..config import Config, apply_overrides, given_config, parse_overrides, req
 from ..data.dataset import Dataset
 from ..data.images import read_record_image
 from ..data.sources import Paths, Sources, joined, listed
+from ..data.tiles import cut_into_tiles
 from ..evaluation.loop import evaluate
 from ..evaluation.scoring import headline
 from ..inference.build import load_model
@@ -27,7 +28,7 @@ __all__ = ["export"]
 
 logger = logging.getLogger(__name__)
 _MOST_LOSS = 0.5
-# What is traced is the plain model on one whole image.
+# What is traced is the plain model on one image, or on one tile.
 _PLAIN = {"MODEL.DEVICE": "cpu", "SPEED.ACCELERATE": False, "SPEED.PRECISION": "float32"}
 
 
@@ -88,7 +89,7 @@ def export(
 
 def _make_plain(cfg: Config) -> None:
     apply_overrides(cfg, _PLAIN)
-    require(cfg, {"TEST.AUG.ENABLED": False, "TEST.TILE.SIZE": 0}, "For an exported file")
+    require(cfg, {"TEST.AUG.ENABLED": False}, "For an exported file")
 
 
 def _to_int8(path: Path, calibration: Dataset, validation: Dataset) -> None:
@@ -97,7 +98,10 @@ def _to_int8(path: Path, calibration: Dataset, validation: Dataset) -> None:
         return headline(evaluate(model, model.card, validation.part("val")))
 
     name, before = scored()
-    quantize(path, calibration.part("train").records)
+    seen = calibration.part("train")
+    if side := OnnxModel(path).card.cfg.TEST.TILE.SIZE:
+        seen = cut_into_tiles(seen, side)
+    quantize(path, seen.records)
     after = scored()[1]
     summary = f"int8 takes {name} from {before:.2f} to {after:.2f} on {validation.source}"
     if not before - after <= _MOST_LOSS:

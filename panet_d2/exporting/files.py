@@ -47,6 +47,7 @@ def _metadata(card: ModelCard) -> dict[str, Any]:
     short, long = card.cfg.INPUT.MIN_SIZE_TEST, card.cfg.INPUT.MAX_SIZE_TEST
     rule = "The model scales the image itself, bilinearly, to short_side, or less if its long side "
     rule += "would pass max_long_side. Results are in the original pixels."
+    tile = card.cfg.TEST.TILE  # The caller cuts the tiles, as `panet predict` does.
     count, picked = len(card.cfg.MODEL.PIXEL_MEAN), list(card.cfg.INPUT.CHANNELS)
     channels = "RGB" if count == 3 else "in the order of the image's file"
     if picked:
@@ -55,6 +56,7 @@ def _metadata(card: ModelCard) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "input": f"uint8 (height, width, {count}), {channels}, of any size",
         "resize": {"short_side": short, "max_long_side": long, "rule": rule},
+        "tile": {"size": tile.SIZE, "overlap": tile.OVERLAP} if tile.SIZE else None,
         "classes": card.classes,
         "category_ids": card.category_ids,
         "data": card.data,

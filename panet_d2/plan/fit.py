@@ -15,6 +15,7 @@ from ..data.splits import Splits
 from ..evaluation.room import make_room
 from ..modeling.families import family_of
 from .images import fit_to_channels, fit_to_sides
+from .tiles import warn_of_shrinking
 
 __all__ = ["check_solver", "fit_class_count", "fit_to_data", "fit_to_sizes", "frozen_at_random"]
 
@@ -70,8 +71,9 @@ def fit_to_data(cfg: Config, splits: Splits) -> None:
     fit_to_channels(cfg, train)
     fit_to_sides(cfg, train)
     if family.fit_key and cfg.value(family.fit_key):
-        fit_to_sizes(cfg, train)
-    make_room(cfg, [train, *splits.val.values()])
+        fit_to_sizes(cfg, splits.learnt_from)
+    warn_of_shrinking(cfg, train)
+    make_room(cfg, [train, *splits.val.values()], tiles=splits.tiles)
 
 
 def _require_masks(cfg: Config, train: Dataset) -> None:

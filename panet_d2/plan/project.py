@@ -19,10 +19,19 @@ from ..modeling.families import family_of, find_family
 from ..weights.checkpoint import ModelCard
 from .fit import frozen_at_random
 from .plan import Plan, Start, fit_model, make_plan, read_start
+from .tiles import with_tiles
 
 __all__ = ["plan_for_trainer", "project_config", "readable_splits"]
 
 logger = logging.getLogger(__name__)
+_OF_OUR_LOADER = [
+    "DATASETS.HOLDOUT",
+    "DATALOADER.DISTINCT_BATCHES",
+    "INPUT.LARGE_SCALE_JITTER.ENABLED",
+]
+_OF_OUR_LOADER += [
+    f"INPUT.{key}" for key in ("TILE_SIZE", "MOSAIC", "COLOUR_JITTER", "QUARTER_TURNS")
+]
 
 
 def _all_registered(cfg: CfgNode) -> bool:
@@ -42,7 +51,7 @@ def readable_splits(cfg: Config, earlier: ModelCard | None = None) -> Splits | N
     splits = read_splits(cfg, cut=holdout_of(earlier)).as_task(semantic=family_of(cfg).semantic)
     # Reading joins classes of one name, but the project counts on the catalog's numbers.
     listed = registered_classes(cfg)[0] if registered else []
-    return None if len(listed) > len(splits.train.classes) else splits
+    return None if len(listed) > len(splits.train.classes) else with_tiles(cfg, splits)
 
 
 def plan_for_trainer(given: CfgNode, last: Path | None, *, own_loader: bool) -> Plan:
@@ -56,8 +65,9 @@ def plan_for_trainer(given: CfgNode, last: Path | None, *, own_loader: bool) -> 
     before = dict(flatten(cfg))
     start = Start(read_start(cfg, str(last or cfg.MODEL.WEIGHTS)), resumed=bool(last))
     splits = None if own_loader and _all_registered(cfg) else readable_splits(cfg, start.run_card)
-    if not splits and cfg.DATASETS.HOLDOUT:
-        raise ValueError("DATASETS.HOLDOUT needs panet_d2's own loader; name a DATASETS.TEST")
+    for key in () if splits else _OF_OUR_LOADER:
+        if cfg.origin(key).rank == Rank.USER and cfg.value(key):
+            raise ValueError(f"{key} needs panet_d2's own loader, which this run does not use")
     train = splits and splits.train
     classes, ids = (train.classes, train.class_ids) if train else registered_classes(cfg)
     if not splits and (family := find_family(cfg)) and cfg.is_users(family.classes_key):

@@ -10,6 +10,7 @@ from detectron2.utils import comm
 
 from ..config import Config, Rank, choose, flatten
 from ..data.dataset import Dataset
+from ..data.splits import Splits
 from ..data.symmetry import Symmetry
 from ..modeling.families import family_of
 from ..weights.checkpoint import Checkpoint
@@ -17,6 +18,7 @@ from ..weights.settings import describe, is_detector, source_settings
 from .fit import fit_to_sizes
 from .model_choice import model_settings, on_gpu, sizes_by_class, tier_for
 from .schedule import follow_batch, reuse_batches
+from .tiles import choose_tile_size, with_tiles
 
 __all__ = ["Recipe"]
 
@@ -45,14 +47,14 @@ class Recipe:
 
     folder: str
     size: str | None
-    train: Dataset
     start: Checkpoint | None
 
     def _schedule(self, cfg: Config) -> tuple[int, int, int, int]:
         return _SCHEDULES[self.folder, "cuda" if on_gpu(cfg) else "cpu"]
 
-    def apply(self, cfg: Config) -> None:
-        train, automatic = self.train, self.folder == "auto"
+    def apply(self, cfg: Config, splits: Splits) -> Splits:
+        """Returns the data, with tiles if it needs them."""
+        automatic = self.folder == "auto"
         parts = max(cfg.SOLVER.ACCUMULATION_STEPS, 1)
         each = cfg.shipped("SOLVER.IMS_PER_BATCH") * (2 if automatic and on_gpu(cfg) else 1)
         batch = max(each // parts, 1) * parts * comm.get_world_size()
@@ -61,11 +63,15 @@ class Recipe:
         if on_gpu(cfg):  # The loader starts no more than there are cores.
             choose(cfg, {"DATALOADER.NUM_WORKERS": 8}, "To keep a GPU fed")
         if family_of(cfg).staged:
-            return
+            return splits
+        tier = tier_for(cfg, self.size)
+        limits = _RESNET_SIDES.get(self.folder, tier.sides)
+        choose_tile_size(cfg, splits.train, limits)
+        splits = with_tiles(cfg, splits)
+        train = splits.learnt_from
         if self.start:
             _inherit(cfg, self.start, train)
-        tier = tier_for(cfg, self.size)
-        _choose_image_size(cfg, train, _RESNET_SIDES.get(self.folder, tier.sides))
+        _choose_image_size(cfg, train, limits)
         if automatic:
             choose(cfg, model_settings(cfg, tier, train, self.start), "Model")
         fit_to_sizes(cfg, train)
@@ -74,20 +80,21 @@ class Recipe:
             shared = dict.fromkeys(family_of(cfg).sharing_keys, True)
             choose(cfg, shared, "So that rare classes learn from the rest")
         _choose_symmetries(cfg, train, turns=automatic)
-        choose(cfg, {"SOLVER.MAX_ITER": self._steps(cfg, examples)}, "Schedule")
+        choose(cfg, {"SOLVER.MAX_ITER": self._steps(cfg, train, examples)}, "Schedule")
+        return splits
 
-    def _steps(self, cfg: Config, examples: Counter) -> int:
+    def _steps(self, cfg: Config, train: Dataset, examples: Counter) -> int:
         epochs, fewest, most, _ = self._schedule(cfg)
-        if not self.train.semantic:
+        if not train.semantic:
             epochs = np.clip(_SIGHTINGS / np.median([*examples.values()]), epochs, 3 * epochs)
-        steps = epochs * len(self.train.records) / cfg.SOLVER.IMS_PER_BATCH
+        steps = epochs * len(train.records) / cfg.SOLVER.IMS_PER_BATCH
         # On a CPU, the families that need longer say so in their own configs.
         return max(int(np.clip(steps, fewest, most)), 0 if on_gpu(cfg) else cfg.SOLVER.MAX_ITER)
 
-    def follow_length(self, cfg: Config) -> dict[str, Any]:
+    def follow_length(self, cfg: Config, train: Dataset) -> dict[str, Any]:
         """What is derived from the number of steps."""
         period = max(math.ceil(cfg.SOLVER.MAX_ITER / self._schedule(cfg)[-1]), 100)
-        return {"TEST.EVAL_PERIOD": period, **reuse_batches(cfg, self.train)}
+        return {"TEST.EVAL_PERIOD": period, **reuse_batches(cfg, train)}
 
 
 def _choose_image_size(cfg: Config, train: Dataset, limits: tuple[int, int]) -> None:

@@ -22,6 +22,7 @@ from .model_choice import choose_config
 from .plan import Plan, Start, fit_model, make_paths_absolute, make_plan, read_start
 from .recipe import Recipe
 from .schedule import TimeBudget, follow_batch, set_epochs, set_minutes
+from .tiles import with_tiles
 
 __all__ = ["Request", "resolve"]
 
@@ -114,10 +115,9 @@ def apply_recipe(
     logger.info("Training on %d images, %s%d classes; validating on %d images", *counts)
     if request.config:
         follow_batch(cfg)
-        return cfg, splits, None
-    recipe = Recipe(name.split("/")[0], request.size, train, None if family.staged else given)
-    recipe.apply(cfg)
-    return cfg, splits, recipe
+        return cfg, with_tiles(cfg, splits), None
+    recipe = Recipe(name.split("/")[0], request.size, None if family.staged else given)
+    return cfg, recipe.apply(cfg, splits), recipe
 
 
 def set_length(
@@ -128,10 +128,14 @@ def set_length(
     earlier: ModelCard | None = None,
 ) -> None:
     def follow_length(cfg: Config) -> dict[str, Any]:
-        return recipe.follow_length(cfg) if recipe and not family_of(cfg).staged else {}
+        return (
+            recipe.follow_length(cfg, splits.learnt_from)
+            if recipe and not family_of(cfg).staged
+            else {}
+        )
 
     if request.epochs is not None:
-        set_epochs(cfg, request.epochs, splits.train)
+        set_epochs(cfg, request.epochs, splits.learnt_from)
     elif request.budget and earlier:  # A second timing would give another schedule.
         keys = ("SOLVER.MAX_ITER", "SOLVER.STEPS", "SOLVER.WARMUP_ITERS")
         schedule = {key: earlier.cfg.value(key) for key in keys if cfg.origin(key) != GIVEN}

@@ -10,6 +10,7 @@ from detectron2.structures import Instances
 from detectron2.utils.events import EventStorage
 
 from ..config import Config
+from ..data.dataset import Dataset
 from ..data.splits import Splits
 from ..evaluation.loop import LOSS_IMAGES, detect_all, validation_losses
 from ..inference.build import build_model
@@ -34,11 +35,17 @@ def _seconds(work: Callable[..., Any], *arguments: Any) -> float:
     return time.perf_counter() - start
 
 
+def _for_all(work: Callable, model: Any, card: ModelCard, dataset: Dataset, images: int) -> float:
+    """The seconds for this many images, from those for a few. With tiles, one is enough."""
+    few = dataset.with_records(dataset.records[: 1 if card.cfg.TEST.TILE.SIZE else _TIMED_IMAGES])
+    return _seconds(work, model, card, few) * images / len(few.records)
+
+
 def measure_costs(cfg: Config, splits: Splits) -> Costs:
     """From a copy of the model with random weights."""
     if family_of(cfg).staged:
         raise ValueError("--minutes cannot fit classic R-CNN, whose stages have no fixed cost")
-    cfg, train = cfg.clone(), splits.train
+    cfg, train = cfg.clone(), splits.learnt_from
     cfg.SOLVER.BASE_LR, cfg.DATALOADER.DISTINCT_BATCHES, cfg.SPEED.COMPILE = 0.0, 0, False
     model: Any = build_model(cfg)
     if getattr(model, "proposal_generator", None):
@@ -49,13 +56,11 @@ def measure_costs(cfg: Config, splits: Splits) -> Costs:
         step(warm_up, 0)
         new, seen = (sum(_seconds(step, b, 0) for b in batches) / len(batches) for _ in range(2))
     card, validation = ModelCard(cfg, train.classes, train.class_ids), 0.0
-    for number, dataset in enumerate(splits.val.values()):
-        few = dataset.with_records(dataset.records[:_TIMED_IMAGES])
-        images, timed = len(dataset.records), len(few.records)
-        validation += _seconds(detect_all, model, card, few) * images / timed
-        if number == 0:
-            each = _seconds(validation_losses, model, card, few) / timed
-            validation += each * min(images, LOSS_IMAGES)
+    for dataset in splits.val.values():
+        validation += _for_all(detect_all, model, card, dataset, len(dataset.records))
+    if splits.val:
+        images = min(len(splits.for_losses.records), LOSS_IMAGES)
+        validation += _for_all(validation_losses, model, card, splits.for_losses, images)
     return Costs(new, seen, validation)
 
 

@@ -56,7 +56,10 @@ class Writing(hooks.PeriodicWriter):
     def after_step(self) -> None:
         super().after_step()
         if self.trainer.has_just_validated():
-            # The next validation must not replace these scores before they are in metrics.json.
-            for writer in self.writers:
-                if isinstance(writer, JSONWriter):
-                    writer.write()
+            self.write_scores()
+
+    def write_scores(self) -> None:
+        """The next validation must not replace the scores before they are in ``metrics.json``."""
+        for writer in self.writers:
+            if isinstance(writer, JSONWriter):
+                writer.write()

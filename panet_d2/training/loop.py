@@ -23,7 +23,7 @@ from ..progress import progress_bar
 from ..signals import Interrupted, StopRequests
 from ..weights.checkpoint import ModelCard
 from .batches import BadImage, TrainingBatches
-from .hooks import WRITE_PERIOD, Saving, Scoring
+from .hooks import WRITE_PERIOD, Saving, Scoring, Writing
 from .run_folder import RunFolder
 from .step import TrainingStep
 from .validation import Validation, as_floats, headline_of, loss_figures, score_sets
@@ -132,14 +132,18 @@ class TrainingLoop(DefaultTrainer):
             with torch.random.fork_rng(devices=[]):
                 start = score_sets(self.step.bare_model, self.card, self.datasets)[0]
             logger.info("Step 0: %s %.1f", *headline_of(start) or ("", math.nan))
-        if self.resumed:  # A stop may have cut the last step's validation short.
-            self.storage.iter = self.steps_done - 1
-            validated = self.validation.step
-            for hook in self._hooks:
-                if isinstance(hook, Scoring):
-                    hook.after_step()
-            if self.validation.step > validated and self.has_hook(Saving):
-                self.save()
+        if self.resumed:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        """A stop may have cut the last step's validation short."""
+        self.storage.iter, validated = self.steps_done - 1, self.validation.step
+        for hook in self._hooks:
+            caught_up = self.validation.step > validated
+            if isinstance(hook, Scoring) or (caught_up and isinstance(hook, Saving)):
+                hook.after_step()
+            elif caught_up and isinstance(hook, Writing):
+                hook.write_scores()
 
     def before_step(self) -> None:
         # Every process must leave at the same step, or the others would wait for it.
@@ -216,7 +220,7 @@ class TrainingLoop(DefaultTrainer):
             results, card.thresholds = score_sets(model, card, self.datasets, cancelled)
             if not self.plan.splits:  # The targets of a project's own mapper may be others.
                 return results, {}
-            return results, loss_figures(model, card, next(iter(self.datasets.values())), cancelled)
+            return results, loss_figures(model, card, self.plan.splits.for_losses, cancelled)
 
     def _update_norm_statistics(self) -> None:
         loader = self.data_loader

@@ -106,7 +106,8 @@ class RunFolder:
             finally:
                 self._is_open, self._seen = False, self._newest()
                 with suppress(OSError):  # On a full disk, the files stay recorded by name.
-                    self.output.seal(still_growing=[LOG, _METRICS])
+                    # People edit last_checkpoint to go on from an earlier step.
+                    self.output.seal(still_growing=[LOG, _METRICS, "last_checkpoint"])
 
     def _may_write(self, name: str) -> bool:
         path = self.path / name

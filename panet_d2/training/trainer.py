@@ -77,7 +77,7 @@ class PANetTrainer(TrainingLoop):
         model = self.build_model(self.cfg)
         optimizer = self.build_optimizer(self.cfg, model)
         if splits and not self.overrides("build_train_loader"):
-            loader: Iterable = TrainingBatches(settled, splits.train)
+            loader: Iterable = TrainingBatches(settled, splits.learnt_from)
         else:
             loader = self.build_train_loader(self.cfg)
         if comm.get_world_size() > 1:
@@ -131,7 +131,9 @@ class PANetTrainer(TrainingLoop):
         complete = project_config(cfg)
         splits = readable_splits(complete, RunFolder(cfg.OUTPUT_DIR).card())
         return (
-            TrainingBatches(complete, splits.train) if splits else super().build_train_loader(cfg)
+            TrainingBatches(complete, splits.learnt_from)
+            if splits
+            else super().build_train_loader(cfg)
         )
 
     @classmethod

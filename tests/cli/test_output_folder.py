@@ -150,7 +150,7 @@ def test_of_two_trainers_in_one_folder_only_the_first_writes(shapes, tmp_path):
         first.train()
     first.train()
     before = snapshot(tmp_path)
-    with pytest.raises(ValueError, match="has just trained"):
+    with pytest.raises(ValueError, match="already holds a run"):
         second.train()
     assert snapshot(tmp_path) == before and before["config.yaml"] == b"from default_setup"
 

@@ -43,13 +43,13 @@ def source(shapes, tmp_path_factory):
 
 
 def test_training_starts_at_the_sources_accuracy_and_ends_as_panet(source, train, shapes):
-    train = functools.partial(train, config="quick/panet")
+    folder, train = train.folder, functools.partial(train, config="quick/panet")
     settings = {key: value for key, value in TINY.items() if re.search("INPUT|RPN|PER_IMAGE", key)}
     settings |= {"MODEL.WEIGHTS": source[0], "SOLVER.MAX_ITER": 12, "SOLVER.BASE_LR": 1e-4}
     done = train(shapes, settings)
     assert f"Step 0: segm AP {source[1]:.1f}" in done.err
     assert "start fresh: backbone.pan_path, roi_heads.mask_head.fc_branch" in done.err
-    keys = " ".join(read_checkpoint(train.folder).weights)
+    keys = " ".join(read_checkpoint(folder).weights)
     assert "pan_path" in keys and "box_head.fc1.3" in keys and "ramp" not in keys
     assert train(shapes, settings | {"SOLVER.MAX_ITER": 13}, resume=True).status == 0
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from typing import ClassVar
 
 import cv2
@@ -201,7 +200,6 @@ def test_a_run_resumes_with_its_hooks_and_its_rate(first, second, arrays, tmp_pa
     run(with_everything(first), project(tmp_path))
     (tmp_path / "last_checkpoint").write_text("model_0000001.pth")
     (tmp_path / "model_0000003.pth").unlink(missing_ok=True)
-    shutil.rmtree(tmp_path / ".panet", ignore_errors=True)
     trainer = with_everything(second)(project(tmp_path))
     trainer.resume_or_load(resume=True)
     has_optimizer = first is PANetTrainer or "state_dict" in vars(DefaultTrainer)  # Not on v0.6.
@@ -280,7 +278,7 @@ def test_pointrend(base, tmp_path):
 
     settings = {"MODEL.ROI_MASK_HEAD.NAME": "PointRendMaskHead", "MODEL.POINT_HEAD.NUM_CLASSES": 3}
     settings |= {"MODEL.ROI_MASK_HEAD.POINT_HEAD_ON": True, "MODEL.ROI_MASK_HEAD.FC_DIM": 16}
-    settings |= {"MODEL.POINT_HEAD.FC_DIM": 16, "MODEL.POINT_HEAD.SUBDIVISION_STEPS": 1}
+    settings |= {"MODEL.POINT_HEAD.FC_DIM": 16, "MODEL.POINT_HEAD.SUBDIVISION_STEPS": 3}
     settings |= {"MODEL.ROI_MASK_HEAD.IN_FEATURES": ("p2",), "MODEL.ROI_MASK_HEAD.POOLER_TYPE": ""}
     settings |= {"MODEL.ROI_MASK_HEAD.POOLER_RESOLUTION": 14}
     cfg = project(tmp_path, settings, point_rend.add_pointrend_config)

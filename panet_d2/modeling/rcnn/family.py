@@ -39,6 +39,7 @@ def _required() -> Settings:
         "INPUT.MIN_SIZE_TEST": 0,
         "INPUT.RANDOM_FLIP": "none",
         "INPUT.CROP.ENABLED": False,
+        "INPUT.TILE_SIZE": 0,
         "INPUT.LARGE_SCALE_JITTER.ENABLED": False,
         # The model is whole only after the last stage.
         "TEST.EVAL_PERIOD": 0,
