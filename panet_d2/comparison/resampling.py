@@ -11,6 +11,7 @@ from ..data.dataset import Dataset
 from ..evaluation.matching import Matches, match_detections
 from ..evaluation.pixels import pixel_counts, pixel_scores
 from ..inference.detections import Detection
+from .outcomes import outcomes_of
 
 __all__ = ["Resampled", "bootstrap_weights", "resampled_scores"]
 
@@ -144,12 +145,10 @@ def _points_reached(recall: np.ndarray) -> np.ndarray:
 
 def _rankings(matches: Matches) -> Iterator[tuple[int, str, _Ranking]]:
     """For each class and each size of which it has objects."""
-    evaluated, slots = matches._evalImgs_cpp, len(matches.params.imgIds)
     for place, (index, images) in enumerate(matches.images.items()):
         for number, size in enumerate(_SIZES):
-            first = (place * len(_SIZES) + number) * slots
-            states = (own.__getstate__()[:5] for own in evaluated[first : first + len(images)])
-            matched, _, scores, ignored_objects, ignored = zip(*states, strict=True)
+            outcomes = outcomes_of(matches, place, number)
+            matched, scores, ignored_objects, ignored = zip(*outcomes, strict=True)
             objects = [len(own) - sum(own) for own in ignored_objects]
             if not any(objects):
                 continue

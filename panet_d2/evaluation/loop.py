@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
+from fvcore.nn.precise_bn import BN_MODULE_TYPES
 from torch import nn
 
 from ..data.dataset import Dataset, Record
@@ -71,7 +72,7 @@ def _mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     before = model.training
     model.train(training)
     for module in model.modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        if isinstance(module, BN_MODULE_TYPES):
             module.eval()
     try:
         yield

@@ -44,6 +44,9 @@ class Matches(COCOeval_faster):
         kind = "keypoints" if task == "keypoints" else "bbox"
         super().__init__(_index(self._cells, 0), _index(self._cells, 1), kind, **options)
 
+    def cell(self, index: int, image: int) -> _Cell:
+        return self._cells[index][image]
+
     def computeIoU(self, imgId: int, catId: int) -> Any:
         truths, found = self._cells[catId][imgId]
         shapes = [[entry[FIELDS[self.task]] for entry in side] for side in (found, truths)]

@@ -14,6 +14,7 @@ from detectron2.utils import comm
 from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ..fast.precision import autocast, compute_dtype
 
@@ -107,7 +108,7 @@ class TrainingStep(SimpleTrainer):
         self.average = self.average or {name: p.clone() for name, p in self.parameters.items()}
         # A short memory at first, or a short run would keep its random start.
         decay = min(self.cfg.SOLVER.EMA_DECAY, (1 + steps_done) / (10 + steps_done))
-        torch._foreach_lerp_(list(self.average.values()), [*self.parameters.values()], 1 - decay)
+        get_ema_multi_avg_fn(decay)([*self.average.values()], [*self.parameters.values()], None)
 
     @contextmanager
     def averaged(self) -> Iterator[nn.Module]:

@@ -15,7 +15,7 @@ from panet_d2.data.dataset import Dataset, annotation_area
 from panet_d2.data.synthetic import generate_shapes
 from panet_d2.evaluation import scoring
 from panet_d2.evaluation.errors import image_errors
-from panet_d2.evaluation.matching import match_detections
+from panet_d2.evaluation.matching import Matches, match_detections
 from panet_d2.inference.overlay import labels_as_detections
 from panet_d2.masks.rle import from_bitmap
 
@@ -68,7 +68,13 @@ def pycocotools_stats(records, detections, task="segm"):
     return [100 * value if value >= 0 else np.nan for value in matches.stats[:6]]
 
 
-def test_each_resample_equals_pycocotools_on_those_images(tmp_path):
+@pytest.mark.parametrize("private_name", ["there", "gone"])
+def test_each_resample_equals_pycocotools_on_those_images(private_name, tmp_path, monkeypatch):
+    if private_name == "gone":
+        evaluate = Matches.evaluate
+        monkeypatch.setattr(
+            Matches, "evaluate", lambda m: (evaluate(m), vars(m).pop("_evalImgs_cpp"))
+        )
     dataset, random = read_dataset(generate_shapes(tmp_path, 25)), np.random.default_rng(0)
     dataset.records[0]["annotations"][0]["iscrowd"] = 1
     detections = [jittered(record, random) for record in dataset.records]
