@@ -39,8 +39,7 @@ def predict(*words: object) -> tuple[float, list[float]]:
 
 def model_alone(predictor: Predictor, images: list[np.ndarray]) -> float:
     start = time.perf_counter()
-    for image in images:
-        predictor.detect(image)
+    predictor.detect(images)
     return (time.perf_counter() - start) / len(images)
 
 

@@ -103,7 +103,7 @@ def match_image(record: Record, detections: Sequence[Detection], masks: bool) ->
         undecided[row] = False
         return best
 
-    for row in np.flatnonzero((close & same & ~crowd).any(1)):
+    for row in np.flatnonzero((close & same & ~crowd).any(1)).tolist():
         if (allowed := close[row] & same[row] & free).any():
             free[decide(row, "correct", allowed)] = False
     # LVIS labels some classes of an image only in part.
@@ -111,6 +111,6 @@ def match_image(record: Record, detections: Sequence[Detection], masks: bool) ->
     unjudged = undecided & ((close & crowd).any(1) | partly_labelled)
     rules = {"duplicate": close & same, "class": close, "localisation": (overlaps >= _TOUCH) & same}
     for kind, allowed in rules.items():
-        for row in np.flatnonzero(undecided & (allowed & ~crowd).any(1)):
+        for row in np.flatnonzero(undecided & (allowed & ~crowd).any(1)).tolist():
             decide(row, kind, allowed[row] & ~crowd)
     return [outcome for outcome, left_out in zip(outcomes, unjudged, strict=True) if not left_out]

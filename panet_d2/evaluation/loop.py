@@ -53,7 +53,8 @@ def _gathered(results: Iterable[Any], cancelled: Callable[[], bool]) -> list:
 
     A result that is an error is raised, on every process.
     """
-    own, failure = [], Cancelled() if cancelled() else None
+    own = []
+    failure: Exception | None = Cancelled() if cancelled() else None
     for result in () if failure else results:
         failure = result if isinstance(result, Exception) else Cancelled() if cancelled() else None
         if failure:

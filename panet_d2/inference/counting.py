@@ -1,15 +1,17 @@
 """Which detections count as objects."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 import pycocotools.mask as mask_util
+from detectron2.config import CfgNode
 
 from ..modeling.families import family_of
 from ..weights.checkpoint import ModelCard
 from .detections import Detection
 
-__all__ = ["reaching", "suppress_duplicates", "thresholds_of"]
+__all__ = ["is_near_the_limit", "reaching", "suppress_duplicates", "thresholds_of"]
 
 
 def suppress_duplicates(detections: Sequence[Detection], overlap: float) -> list[int]:
@@ -22,7 +24,7 @@ def suppress_duplicates(detections: Sequence[Detection], overlap: float) -> list
     """
     classes = np.array([d["class_index"] for d in detections], int)
     for index in np.flatnonzero(np.bincount(classes) > 1):
-        rivals = [detections[place] for place in np.flatnonzero(classes == index)]
+        rivals = [detections[place] for place in np.flatnonzero(classes == index).tolist()]
         masks = [d["segmentation"] for d in rivals]
         ious = mask_util.iou(masks, masks, [False] * len(masks))  # type: ignore[call-overload]
         np.fill_diagonal(ious, 0)
@@ -51,3 +53,10 @@ def thresholds_of(card: ModelCard, threshold: float | None = None) -> list[float
 def reaching(detections: Sequence[Detection], thresholds: Sequence[float]) -> list[int]:
     """The places of the detections that reach their class's threshold."""
     return [i for i, d in enumerate(detections) if d["score"] >= thresholds[d["class_index"]]]
+
+
+def is_near_the_limit(objects: Sequence[Detection], cfg: CfgNode) -> bool:
+    """Whether the objects of an image, or of a tile's area, nearly fill the model's list."""
+    side = cfg.TEST.TILE.SIZE or float("inf")
+    cells = Counter((d["bbox"][0] // side, d["bbox"][1] // side) for d in objects)
+    return max(cells.values(), default=0) >= 0.85 * cfg.TEST.DETECTIONS_PER_IMAGE > 0

@@ -132,7 +132,7 @@ def class_areas(labels: np.ndarray) -> list[Detection]:
 def to_detections(output: dict[str, Any]) -> list[Detection]:
     """One of :func:`run_model`'s outputs as records. What it held only for this is taken out."""
     if "instances" not in output:
-        return class_areas(output.pop("labels").numpy())
+        return class_areas(output.pop("labels").numpy()) if "labels" in output else []
     instances, size = output["instances"], output["instances"].image_size
     boxes = instances.pred_boxes.tensor.numpy()
     detections: list[Detection] = [

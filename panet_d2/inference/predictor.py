@@ -1,5 +1,6 @@
 """A trained model, from one file, as a function of images."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
@@ -13,7 +14,7 @@ from ..config import parse_overrides
 from ..data.inputs import Frame
 from ..modeling.families import family_of
 from .build import load_model
-from .counting import reaching, thresholds_of
+from .counting import is_near_the_limit, reaching, thresholds_of
 from .detections import Detection
 from .pipeline import Pipeline, Result
 from .prediction import Prediction, stock_output
@@ -21,6 +22,8 @@ from .sources import Source, frames_of, is_one_image
 from .tracking import TrackTable, tracked
 
 __all__ = ["Predictor"]
+
+logger = logging.getLogger(__name__)
 
 
 class Predictor:
@@ -59,8 +62,11 @@ class Predictor:
         if self.family.threshold_key in settings:
             threshold = attrgetter(self.family.threshold_key)(self.cfg)
         self.thresholds = thresholds_of(self.card, threshold)
-        self.threshold = threshold
-        self.pipeline = Pipeline(self.model, self.cfg)
+        self.threshold, self._warned = threshold, False
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return Pipeline(self.model, self.cfg)
 
     def __call__(self, source: Source) -> Any:
         """A :class:`Prediction` for one image, and a list of them for many."""
@@ -117,28 +123,39 @@ class Predictor:
                 frame.source.path = Path(file_name)
             return frame
 
-        frames = frames_of(source, self.cfg, self.pipeline.threads * ahead, in_sequence)
-        for result in self.pipeline.run(map(checked, frames), ahead=ahead, outputs=outputs):
+        pipeline = self.pipeline
+        frames = frames_of(source, self.cfg, pipeline.threads * ahead, in_sequence)
+        for result in pipeline.run(map(checked, frames), ahead=ahead, outputs=outputs):
             if result.frame.error:
                 raise result.frame.error
             yield result
 
-    def _objects(self, detections: list[Detection]) -> list[Detection]:
-        return [detections[place] for place in reaching(detections, self.thresholds)]
+    def objects(self, frame: Frame, detections: list[Detection]) -> list[Detection]:
+        """The detections that count. It warns, once, if the model may have had no room for more."""
+        objects = [detections[place] for place in reaching(detections, self.thresholds)]
+        if not (self._warned or self.family.semantic) and is_near_the_limit(objects, self.cfg):
+            self._warned = True
+            logger.warning(
+                "%s has %d objects, and the model reports at most %d in an image or a tile, so "
+                "counts may be too low. Use tiles, or raise TEST.DETECTIONS_PER_IMAGE and, for an "
+                "R-CNN, MODEL.RPN.PRE_NMS_TOPK_TEST and POST_NMS_TOPK_TEST",
+                *(frame.file_name or "An image", len(objects), self.cfg.TEST.DETECTIONS_PER_IMAGE),
+            )
+        return objects
 
     def _as_given(self, result: Result) -> Result:
         """With no thresholds from validation or the user, all stay, as in detectron2."""
         frame, detections, output = result
         if self.threshold is None and not self.card.thresholds:
             return result
-        if output:
+        if output and "instances" in output:
             kept = torch.tensor(reaching(detections, self.thresholds), dtype=torch.long)
             output = output | {"instances": output["instances"][kept]}
-        return Result(frame, self._objects(detections), output)
+        return Result(frame, self.objects(frame, detections), output)
 
     def _prediction(self, result: Result, tensors: bool = True, track: bool = False) -> Prediction:
         frame, detections, output = self._as_given(result)
-        prediction = Prediction(frame, self._objects(detections), self.card, track)
+        prediction = Prediction(frame, self.objects(frame, detections), self.card, track)
         if tensors:
             prediction.update(stock_output(output, detections, frame.pixels.shape[:2], self.card))
         if tensors and track:

@@ -48,7 +48,7 @@ def frames_of(
         for one in source:
             # A camera's loop may fill the same array again.
             reused = isinstance(source, Iterator) and isinstance(one, np.ndarray)
-            yield from frames_of(one.copy() if reused else one, cfg, 0, in_sequence)
+            yield from frames_of(np.array(one) if reused else one, cfg, 0, in_sequence)
     else:
         raise ValueError(
             f"Cannot predict on {type(source).__name__}; give a path, an array, a tensor, a PIL "

@@ -17,7 +17,6 @@ from ..choices import one_of
 from ..config import load_config, parse_overrides
 from ..data.inputs import Frame, Input, count_frames, gather_inputs, read_frames
 from ..data.writers import FORMATS
-from ..inference.counting import reaching
 from ..inference.detections import Detection
 from ..inference.pipeline import Result
 from ..inference.predictor import Predictor
@@ -202,7 +201,7 @@ class _Job:
             written = writing.submit(self._write, frame, detections)
 
     def _write(self, frame: Frame, found: list[Detection]) -> None:
-        objects = [found[place] for place in reaching(found, self.predictor.thresholds)]
+        objects = self.predictor.objects(frame, found)
         # Scoring needs the detections of low scores too, unless the user has set the threshold.
         results = found if self.predictor.threshold is None else objects
         try:

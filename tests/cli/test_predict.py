@@ -85,6 +85,12 @@ def test_counts_follow_the_checkpoints_thresholds_whatever_is_saved(trained, dat
     assert len(rows) == 5 and {row["triangle"] for row in rows} == {"0"}
 
 
+def test_counts_that_the_models_limit_cuts_short_are_named(panet, trained, shapes, tmp_path):
+    words = ["predict", trained, shapes, "--output", tmp_path, "--save", "counts"]
+    assert "too low" not in panet(*words).err
+    assert panet(*words, "TEST.DETECTIONS_PER_IMAGE", 1).err.count("counts may be too low") == 1
+
+
 def test_suppression_keeps_instances_and_records_together(trained, shapes):
     loose = ["MODEL.ROI_HEADS.NMS_THRESH_TEST", 0.95, "TEST.MASK_NMS_THRESH"]
     plain, suppressed = (
