@@ -119,42 +119,49 @@ class _Labels:
 
     def __init__(self, canvas: np.ndarray, size: int, crowded: bool) -> None:
         self._canvas, self._size, self._crowded = canvas, size, crowded
-        # numpy's zeros take memory only where they are written to.
-        self._covered, self._written = np.zeros((2, *canvas.shape[:2]), bool)
+        self._cell = max(canvas.shape[:2]) // 2000 + 1  # The two maps are coarse on large images.
+        shape = [side // self._cell + 1 for side in canvas.shape[:2]]
+        self._covered, self._written = np.zeros((2, *shape), bool)
 
     def add(self, shape: Shape, mask: np.ndarray, left: int, top: int) -> None:
-        covered = self._covered[top : top + len(mask), left : left + mask.shape[1]]
         labels = [_label(text, self._size) for text in shape.texts]
         if self._crowded:  # Labels must not hide the objects, or their neighbours.
             most, shortest = np.count_nonzero(mask) / 2, labels[-1:] * shape.must_be_named
             labels = [x for x in labels if x.size <= most and x.shape[1] <= 1.5 * mask.shape[1]]
             labels = labels or shortest
-        if labels and mask.size:
-            step = max(min(mask.shape) // 24, 1)
-            own = mask[::step, ::step]
-            showing = own & ~covered[::step, ::step]
-            inside = np.pad(showing if showing.any() else own, 1).view(np.uint8)
-            depth = cv2.distanceTransform(inside, cv2.DIST_L2, 3)[1:-1, 1:-1]
-            deepest = np.argsort(-depth, axis=None, kind="stable")[: np.count_nonzero(depth)]
-            rows, columns = np.divmod(deepest[:: len(deepest) // 30 + 1], depth.shape[1])
-            places = zip(
-                (left + columns * step).tolist(), (top + rows * step).tolist(), strict=True
-            )
-            for label, (x, y) in itertools.product(labels, places):
+        cell, own = self._cell, mask[:: self._cell, :: self._cell]
+        covered = self._covered[top // cell :, left // cell :][: len(own), : own.shape[1]]
+        if labels and own.size:
+            showing = own & ~covered
+            places = _deepest(showing if showing.any() else own) * cell + [top, left]
+            for label, (y, x) in itertools.product(labels, places.tolist()):
                 if self._write(label, x, y):
                     break
-        covered |= mask
+        covered |= own
 
     def _write(self, label: np.ndarray, x: int, y: int) -> bool:
         """Centred there, as far as the image's edges allow, unless another label is in the way."""
-        (height, width), (rows, columns) = label.shape, self._written.shape
-        top, left = min(y - height // 2, rows - height), min(x - width // 2, columns - width)
-        place = np.s_[max(top, 0) : max(top, 0) + height, max(left, 0) : max(left, 0) + width]
-        if self._written[place].any():
+        (height, width), (rows, columns), cell = label.shape, self._canvas.shape[:2], self._cell
+        top = max(min(y - height // 2, rows - height), 0)
+        left = max(min(x - width // 2, columns - width), 0)
+        bottom, right = top + height, left + width
+        written = self._written[top // cell : -(-bottom // cell), left // cell : -(-right // cell)]
+        if written.any():
             return False
-        self._written[place], region = True, self._canvas[place]
+        written[:], region = True, self._canvas[top:bottom, left:right]
         region[:] = np.maximum(region // 3, label[: len(region), : region.shape[1], None])
         return True
+
+
+def _deepest(mask: np.ndarray) -> np.ndarray:
+    """The row and column of up to 30 places in a mask, from its middle to its edge."""
+    step = max(min(mask.shape) // 24, 1)
+    if not mask[::step, ::step].any():  # It is as thin as a line.
+        step = 1
+    inside = np.pad(mask[::step, ::step], 1).view(np.uint8)
+    depth = cv2.distanceTransform(inside, cv2.DIST_L2, 3)[1:-1, 1:-1]
+    order = np.argsort(-depth, axis=None, kind="stable")[: np.count_nonzero(depth)]
+    return np.stack(np.divmod(order[:: len(order) // 30 + 1], depth.shape[1]), 1) * step
 
 
 def labels_as_detections(record: Record) -> list[Detection]:

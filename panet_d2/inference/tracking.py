@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pycocotools.mask as mask_util
-from scipy.optimize import linear_sum_assignment
 
 from ..data.inputs import Frame
 from .detections import Detection
@@ -70,6 +69,8 @@ def _pair_up(
     tracks: list[_Track], detections: list[Detection], margin: float, least: float
 ) -> list[tuple[_Track, Detection]]:
     """The best pairs by the IoU of boxes widened by ``margin``. They are taken from both lists."""
+    from scipy.optimize import linear_sum_assignment  # It is slow to import, and seldom needed.
+
     if not (tracks and detections):
         return []
     ours = _widened([track.box for track in tracks], margin)

@@ -15,7 +15,6 @@ from . import tables
 from .dataset import class_map, dataset
 from .sink import Request, Sink, Write
 from .texture import texture_picture
-from .video import Video
 
 __all__ = ["OUTPUTS"]
 
@@ -39,7 +38,7 @@ def _results(sink: Sink, entry: str, request: Request) -> Iterator[Write]:
 
 @contextmanager
 def _overlays(sink: Sink, entry: str, request: Request) -> Iterator[Write]:
-    video: Video | None = None
+    video: Any = None
     filmed: Input | None = None
     classes, areas = request.predictor.classes, request.predictor.family.semantic
     tracked = request.tracks is not None
@@ -54,6 +53,8 @@ def _overlays(sink: Sink, entry: str, request: Request) -> Iterator[Write]:
             sink.put_image(f"{entry}/{frame.stem}.jpg", picture)
             return
         if not video:
+            from .video import Video  # FFmpeg is loaded only for a video.
+
             name, filmed = f"{entry}/{frame.source.stem}.mp4", frame.source
             video = Video(sink, name, frame.rate, *picture.shape[:2])
         video.write(picture)
