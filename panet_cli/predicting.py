@@ -24,6 +24,9 @@ def add_commands(verbs: Any) -> None:
     add("--all-images", action="store_true", help="also score those that the model trained on")
     add("--tta", action="store_true", help="test-time augmentation: scales, flips and voting")
     add("--voc", action="store_true", help="also give Pascal VOC's mAP")
+    add("--threshold", type=float, help="count from this score (default: as chosen on validation)")
+    add("--counts", action="store_true", help="also give F1 by threshold, and the confusion matrix")
+    add("--output", metavar="DIR", help="write the figures, and a page with the worst images")
     add("--predictions", metavar="FILE", help="a COCO results file to score instead of a model")
 
     add = verb(

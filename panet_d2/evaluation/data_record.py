@@ -36,6 +36,7 @@ __all__ = [
     "record_data",
     "same_training_data",
     "training_edits",
+    "validated_among",
     "validation_edits",
     "validation_sets",
 ]
@@ -168,6 +169,12 @@ def training_edits(data: DataRecord, dataset: Dataset) -> list[str]:
 
 def validation_edits(data: DataRecord, datasets: dict[str, Dataset]) -> list[str]:
     return _edits("validation", _parse(*data["val"]), datasets.values())
+
+
+def validated_among(data: DataRecord, dataset: Dataset) -> int:
+    """How many of these images the run validated on."""
+    validated = _validated(data)
+    return sum(image in validated for image in _images(dataset.records))
 
 
 def same_training_data(first: DataRecord, second: DataRecord) -> bool:

@@ -1,8 +1,9 @@
 """``panet_d2.evaluate``, which ``panet eval`` calls."""
 
 import logging
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,19 @@ from ..data.dataset import Dataset
 from ..data.semantic import as_task
 from ..data.sources import Paths, Sources, listed
 from ..data.splits import match_classes, read_splits
+from ..files import write_text
 from ..inference.build import load_model, registered_classes
+from ..inference.pipeline import Pipeline
 from ..messages import on_screen
 from ..modeling.families import family_of
+from ..text import to_json
 from ..weights.checkpoint import ModelCard
 from . import loop
 from .data_record import card_of, images_to_score, validation_edits, validation_sets
+from .report import FIGURES, Scored, evaluation_of, report_folder
+from .results import read_results
 from .room import make_room
-from .scoring import score_results
+from .scoring import score_as_read
 
 __all__ = ["by_set", "evaluate", "load_for_sets", "training_classes"]
 
@@ -40,6 +46,8 @@ def evaluate(
     tta: bool = False,
     tile: int | None = None,
     voc: bool = False,
+    threshold: float | None = None,
+    output: str | Path | None = None,
     settings: Mapping[str, Any] | Sequence[Any] = (),
 ) -> dict[str, Any]:
     """Score a model or a results file. The arguments are the options of ``panet eval``.
@@ -48,14 +56,19 @@ def evaluate(
 
     Args:
         data: by default, the images that the model's run validated on.
+        threshold: count from this score, and not from validation's. It does not change AP.
+        output: a folder for the figures, and for a page with the worst images.
 
     Returns:
-        The scores by task, under detectron2's keys. With several sets, those for each by its name.
+        An :class:`Evaluation`: the scores by task, under detectron2's keys, with the figures at
+        each class's threshold as ``.counts``. With several sets, one for each by its name.
     """
     if bool(model) == bool(predictions):
         raise ValueError("Give either a MODEL or --predictions")
+    if threshold is not None and not math.isfinite(threshold):
+        raise ValueError(f"The threshold is {threshold}; it must be a score")
     overrides = parse_overrides(settings) | ({"TEST.AUG.ENABLED": True} if tta else {})
-    overrides |= {"TEST.TILE.SIZE": tile} if tile else {}
+    overrides |= {"TEST.TILE.SIZE": tile} if tile is not None else {}
     if predictions and (overrides or config or len(listed(data)) != 1):
         raise ValueError("--predictions needs one --data, and takes no settings of a model")
     overrides |= {"TEST.VOC_MAP": True} if voc else {}
@@ -68,16 +81,46 @@ def evaluate(
         for dataset in datasets.values():
             if not dataset.objects():
                 raise ValueError(f"{dataset.source} has no objects to score against")
-        if predictions:
-            return score_results(Path(predictions), dataset, voc=voc)
-        network, card = load_for_sets(str(model), datasets, cfg, overrides)
-        results = {}
-        for name, whole in datasets.items():
-            dataset, notes = images_to_score(whole, {str(model): card}, all_images=all_images)
-            for note in notes:
-                logger.warning("%s", note)
-            results[name] = loop.evaluate(network, card, dataset)
+        with report_folder(output, len(datasets)) as pages:
+            scored = (
+                _scored_file(Path(predictions), dataset, voc)
+                if predictions
+                else _scored_model(str(model), datasets, cfg, overrides, all_images)
+            )
+            results = {
+                name: evaluation_of(one, threshold, page, title=str(model or predictions))
+                for name, one, page in zip(datasets, scored, pages, strict=True)
+            }
+            if page := pages[0]:
+                figures = by_set({name: one.with_counts() for name, one in results.items()})
+                write_text(page.with_name(FIGURES), to_json(figures, indent=1))
+        if output and page:
+            logger.info("The worst images are in %s", Path(output, page.name))
         return by_set(results)
+
+
+def _scored_file(path: Path, dataset: Dataset, voc: bool) -> Iterator[Scored]:
+    detections = read_results(path, dataset)
+    yield Scored(dataset, detections, score_as_read(dataset, detections, voc=voc), None, [])
+
+
+def _scored_model(
+    source: str,
+    datasets: dict[str, Dataset],
+    cfg: Config | None,
+    overrides: dict[str, Any],
+    all_images: bool,
+) -> Iterator[Scored]:
+    model, card = load_for_sets(source, datasets, cfg, overrides)
+    Pipeline(model, card.cfg).prepare_for(sum(len(data.records) for data in datasets.values()))
+    for whole in datasets.values():
+        dataset, notes = images_to_score(whole, {source: card}, all_images=all_images)
+        for note in notes:
+            logger.warning("%s", note)
+        dataset = as_task(dataset, semantic=family_of(card.cfg).semantic)
+        detections = loop.detect_all(model, card, dataset)
+        scores = loop.score_detections(card, dataset, detections)
+        yield Scored(dataset, detections, scores, card, notes)
 
 
 def by_set(results: dict[str, Any]) -> dict[str, Any]:

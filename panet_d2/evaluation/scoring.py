@@ -16,7 +16,15 @@ from .pixels import pixel_counts, pixel_scores
 from .results import read_results
 from .voc import voc_scores
 
-__all__ = ["Scores", "headline", "main_metric", "score", "score_results", "tasks_of"]
+__all__ = [
+    "Scores",
+    "headline",
+    "main_metric",
+    "score",
+    "score_as_read",
+    "score_results",
+    "tasks_of",
+]
 
 logger = logging.getLogger(__name__)
 
@@ -97,8 +105,11 @@ def _average_precisions(
 
 
 def score_results(path: Path, dataset: Dataset, *, voc: bool = False) -> Scores:
-    """The scores of a results file, for each task that it and the data have."""
-    detections = read_results(path, dataset)
+    return score_as_read(dataset, read_results(path, dataset), voc=voc)
+
+
+def score_as_read(dataset: Dataset, detections: list[list[Detection]], *, voc: bool) -> Scores:
+    """The scores of a results file's detections, for each task that they and the data have."""
     found = [detection for listed in detections for detection in listed]
     masks = all("segmentation" in detection for detection in found)
     keypoints = bool(found) and all("keypoints" in detection for detection in found)

@@ -15,6 +15,7 @@ import torch
 from detectron2.config import CfgNode
 from torch import nn
 
+from ..config import as_config
 from ..data.inputs import Frame
 from ..data.prefetch import BYTES_AHEAD, map_ahead, usable_cores
 from ..fast import compile_model, pays_to_compile
@@ -88,7 +89,9 @@ class Pipeline:
 
     def prepare_for(self, images: int) -> None:
         """Compile the model, if this many images win back the time that it takes."""
-        if self.cfg.SPEED.ACCELERATE and pays_to_compile(self.cfg.MODEL.DEVICE, images=images):
+        cfg = as_config(self.cfg)
+        free = cfg.SPEED.ACCELERATE and not cfg.is_users("SPEED.COMPILE")
+        if free and pays_to_compile(cfg.MODEL.DEVICE, images=images):
             compile_model(self.model)
 
     def run(

@@ -1,8 +1,7 @@
 """A trained model, from one file, as a function of images."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ class Predictor:
     folder, a video, a batch with one more axis in front, or any list or iterator of these.
 
     Args:
-        overrides: ``KEY VALUE`` pairs, such as ``["MODEL.DEVICE", "cpu"]``.
+        overrides: a dict, or ``KEY VALUE`` pairs, such as ``["MODEL.DEVICE", "cpu"]``.
         cfg: the config of a checkpoint that another tool wrote.
         threshold: the lowest score to keep, in place of those that validation chose.
 
@@ -49,18 +48,20 @@ class Predictor:
     def __init__(
         self,
         model: str | Path,
-        overrides: Sequence[Any] = (),
+        overrides: Mapping[str, Any] | Sequence[Any] = (),
         *,
         cfg: CfgNode | None = None,
         threshold: float | None = None,
     ) -> None:
-        settings = parse_overrides(overrides)
-        self.model, self.card = load_model(model, settings, cfg=cfg, threshold=threshold)
+        self.model, self.card = load_model(
+            model, parse_overrides(overrides), cfg=cfg, threshold=threshold
+        )
         self.cfg, self.classes = self.card.cfg, self.card.classes
         self.metadata = Metadata(thing_classes=self.classes, stuff_classes=self.classes)
         self.family = family_of(self.cfg)
-        if self.family.threshold_key in settings:
-            threshold = attrgetter(self.family.threshold_key)(self.cfg)
+        # With no threshold, or if the user has set the model's own, all that it finds is given.
+        own_floor = bool(self.card.thresholds) and self.cfg.is_users(self.family.threshold_key)
+        self._keeps_all = threshold is None and (own_floor or not self.card.thresholds)
         self.thresholds = thresholds_of(self.card, threshold)
         self.threshold, self._warned = threshold, False
 
@@ -144,9 +145,9 @@ class Predictor:
         return objects
 
     def _as_given(self, result: Result) -> Result:
-        """With no thresholds from validation or the user, all stay, as in detectron2."""
+        """The result with only the instances that the user gets."""
         frame, detections, output = result
-        if self.threshold is None and not self.card.thresholds:
+        if self._keeps_all:
             return result
         if output and "instances" in output:
             kept = torch.tensor(reaching(detections, self.thresholds), dtype=torch.long)

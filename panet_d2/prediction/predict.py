@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -14,13 +14,15 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from ..choices import one_of
-from ..config import load_config, parse_overrides
+from ..config import given_config, parse_overrides
 from ..data.inputs import Frame, Input, count_frames, gather_inputs, read_frames
+from ..data.sources import Paths, listed
 from ..data.writers import FORMATS
 from ..inference.detections import Detection
 from ..inference.pipeline import Result
 from ..inference.predictor import Predictor
 from ..inference.tracking import TrackTable
+from ..messages import on_screen
 from ..output_folder import OutputFolder
 from ..progress import progress_bar
 from ..signals import Interrupted, StopRequests
@@ -59,7 +61,7 @@ class Predicted:
 
 def predict(
     model: str | Path | Predictor,
-    inputs: str | Path | Sequence[str | Path],
+    inputs: Paths,
     output: str | Path,
     *,
     save: str | Sequence[str] = (),
@@ -69,25 +71,24 @@ def predict(
     classes: str | Sequence[str] = (),
     tile: int | None = None,
     config: str | Path | CfgNode | None = None,
-    settings: Sequence[Any] = (),
+    settings: Mapping[str, Any] | Sequence[Any] = (),
 ) -> Predicted:
     """Find objects in images, folders and videos, and write them into ``output``.
 
     The arguments are those of ``panet predict``. A file that cannot be done is logged and named
     in the result. After Ctrl-C or on a full disk, what was done is saved, and the error is raised.
     """
-    with OutputFolder(output, "predict") as folder:
+    with on_screen(), OutputFolder(output, "predict") as folder:
         earlier = [entry for entry in folder.entries() if entry != _DATASET]
-        files = _inputs([Path(name) for name in _listed(inputs)], folder, track)
+        files = _inputs([Path(name) for name in listed(inputs)], folder, track)
         if not isinstance(model, Predictor):
-            cfg = load_config(str(config)) if isinstance(config, str | Path) else config
-            tiling = [] if tile is None else ["TEST.TILE.SIZE", tile]
-            model = Predictor(model, [*tiling, *settings], cfg=cfg, threshold=threshold)
-            if cfg is None and "SPEED.COMPILE" not in parse_overrides(settings):
-                model.pipeline.prepare_for(count_frames(files))
+            tiling = {} if tile is None else {"TEST.TILE.SIZE": tile}
+            overrides = tiling | parse_overrides(settings)
+            model = Predictor(model, overrides, cfg=given_config(config), threshold=threshold)
+            model.pipeline.prepare_for(count_frames(files))
         elif settings or (threshold, tile, config) != (None, None, None):
             raise ValueError("A Predictor has its threshold, tiles and settings; give them to it")
-        job = _Job(model, _listed(save), _listed(classes), format, track)
+        job = _Job(model, listed(save), listed(classes), format, track)
         entries = [OUTPUTS[name].entry for name in job.saved]
         if _DATASET in entries and any((folder.path / _DATASET).glob("*")):
             raise ValueError(
@@ -103,8 +104,6 @@ def predict(
     if tracks := job.request.tracks:
         done.distinct = tracks.named_counts(model.classes)
     done.summary = f"{_in_words(done, model.family.semantic)}; {place}"
-    if done.failed:
-        logger.error("%d of the input files could not be done", len(done.failed))
     if isinstance(job.stop, Interrupted):
         raise Interrupted(f"{job.stop}, with {done}", job.stop.number)
     if job.stop:
@@ -120,10 +119,6 @@ def _in_words(done: Predicted, semantic: bool) -> str:
     parts = [f"{name}: {count}" for name, count in counts.most_common(10)]
     detail = f" ({', '.join(parts + ['...'] * (len(counts) > 10))})" if counts else ""
     return f"{counts.total()} {kind} in {done.images} images{detail}"
-
-
-def _listed(one_or_many: Any) -> list:
-    return [one_or_many] if isinstance(one_or_many, str | os.PathLike) else list(one_or_many or ())
 
 
 class _Job:
@@ -227,6 +222,8 @@ class _Job:
 
 def _inputs(sources: list[Path], folder: OutputFolder, in_sequence: bool) -> list[Input]:
     """Earlier outputs are no inputs, except a dataset that is asked for."""
+    if not sources:
+        raise ValueError("There is nothing to predict on; give a file or a folder")
     outputs = folder.files()
     for entry, source in itertools.product(folder.entries(), sources):
         if source.resolve().is_relative_to((folder.path / entry).resolve()):

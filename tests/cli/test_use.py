@@ -8,11 +8,12 @@ from detectron2.engine import DefaultPredictor
 from helpers import edit_coco, pairs
 from PIL import Image
 
-from panet_d2 import Predictor
+from panet_d2 import Predictor, evaluate, predict
 
 
 def test_the_predictor_returns_what_the_default_one_does(trained, shapes):
-    predictor = Predictor(trained / "model_final.pth")
+    plain = {"TEST.MASK_NMS_THRESH": 0.0, "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.05}
+    predictor = Predictor(trained / "model_final.pth", plain)
     cfg = predictor.cfg.clone()
     cfg.MODEL.WEIGHTS = str(trained / "model_final.pth")
     image = cv2.resize(cv2.imread(shapes / "0001.jpg"), (161, 119))
@@ -79,6 +80,25 @@ def test_every_way_of_scoring_agrees(trained, data, config_file, tmp_path, panet
         json.loads((tmp_path / "inference/results.json").read_text())["segm"]["AP"]
         < scores["segm"]["AP"] / 2
     )
+
+
+def test_eval_gives_the_counts_that_predict_makes_and_a_page(trained, shapes, tmp_path, panet):
+    done = panet("eval", trained, "--counts", "--output", tmp_path)
+    counts = json.loads((tmp_path / "evaluation.json").read_text())["counts"]
+    assert "chosen on 4 of these images" in done.err and "labelled" in done.out
+    assert counts == evaluate(trained).counts and counts["count_error"] == 0
+    assert [own["threshold"] for own in counts["classes"].values()] == Predictor(
+        trained
+    ).card.thresholds
+    made = predict(trained, shapes, tmp_path, save="results")
+    assert made.counts == {name: own["counted"] for name, own in counts["classes"].items()}
+
+    words = ["--data", shapes, "--threshold", 1, "--output", tmp_path, "--counts", "--json"]
+    done = panet("eval", "--predictions", tmp_path / "predictions.json", *words)
+    assert json.loads(done.out)["counts"]["count_error"] == -100
+    assert (tmp_path / "evaluation.html").read_text().count("<img") == 8
+    (tmp_path / "evaluation.html").write_text("mine")
+    assert panet("eval", trained, "--output", tmp_path).status == 2
 
 
 def test_evaluating_without_a_checkpoint_fails(script, config_file, shapes):
