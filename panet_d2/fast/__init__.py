@@ -14,6 +14,7 @@ from ..layers.stand_ins import STOCK_TYPES, stock_type
 from . import backbone, heads, layers, rcnn, rpn
 from .compiling import CompiledForward, pays_to_compile
 from .graphs import Graphs
+from .precision import TRUNK_ONLY, HalfTrunk
 
 __all__ = [
     "accelerate",
@@ -103,6 +104,11 @@ def use_plain_path(model: nn.Module) -> nn.Module:
 def apply_speed_settings(model: nn.Module, cfg: CfgNode) -> nn.Module:
     """Put a built model on the path that ``cfg.SPEED`` asks for."""
     speed, on_gpu = cfg.SPEED, torch.device(cfg.MODEL.DEVICE).type == "cuda"
+    if speed.PRECISION == TRUNK_ONLY:
+        trunk = getattr(getattr(model, "backbone", None), "bottom_up", None)
+        if trunk is None:
+            raise ValueError(f"SPEED.PRECISION {TRUNK_ONLY} needs a backbone with a neck on it")
+        trunk.forward = HalfTrunk(trunk)
     if not speed.ACCELERATE:
         return use_plain_path(model)
     graphs = speed.CUDA_GRAPHS and on_gpu  # A checkpoint's config also opens on a CPU.

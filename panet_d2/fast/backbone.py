@@ -102,10 +102,9 @@ class FastLastLevel(LastLevelMaxPool):
     def forward(self, x: Tensor) -> list[Tensor]:
         if not torch.compiler.is_compiling():
             return super().forward(x)
-        # A pooling or a strided slice would be compiled anew for odd and even sizes.
-        rows, columns = (2 * torch.arange((side + 1) // 2, device=x.device) for side in x.shape[2:])
-        pixels = x.permute(0, 2, 3, 1).index_select(1, rows).index_select(2, columns)
-        return [pixels.permute(0, 3, 1, 2)]
+        # Every other pixel. As a pooling or a slice, it would compile anew for odd and even sizes.
+        channels = x.shape[1]
+        return [F.conv2d(x, x.new_ones(channels, 1, 1, 1), stride=2, groups=channels)]
 
 
 class FastPAFPN(PAFPN, FastFPN):

@@ -2,17 +2,21 @@
 
 import torch
 from detectron2.config import CfgNode
+from torch import Tensor, nn
 
 from ..choices import one_of
 
-__all__ = ["autocast", "compute_dtype"]
+__all__ = ["TRUNK_ONLY", "HalfTrunk", "autocast", "compute_dtype"]
 
-_PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+TRUNK_ONLY = "bfloat16-trunk"
+_PRECISIONS = ("auto", "float32", "bfloat16", "float16", TRUNK_ONLY)
 
 
 def compute_dtype(cfg: CfgNode, *, training: bool) -> torch.dtype:
     """What ``SPEED.PRECISION`` means on this device."""
     precision = one_of("SPEED.PRECISION", cfg.SPEED.PRECISION, _PRECISIONS)
+    if precision == TRUNK_ONLY:
+        return torch.float32
     if precision != "auto":
         return getattr(torch, precision)
     if torch.device(cfg.MODEL.DEVICE).type != "cuda":
@@ -29,3 +33,20 @@ def autocast(cfg: CfgNode, *, training: bool) -> torch.autocast:
     if dtype == torch.float32:
         return torch.autocast(device, enabled=False)
     return torch.autocast(device, dtype)
+
+
+class HalfTrunk:
+    """Takes the place of the ``forward`` of the network under a neck, to predict in bfloat16.
+
+    On a CPU that is where bfloat16 gains. The neck and the heads have faster ways in float32.
+    """
+
+    def __init__(self, trunk: nn.Module) -> None:
+        self.trunk = trunk
+
+    def __call__(self, x: Tensor) -> dict[str, Tensor]:
+        if self.trunk.training or torch.jit.is_tracing():
+            return type(self.trunk).forward(self.trunk, x)
+        with torch.autocast(x.device.type, torch.bfloat16):
+            maps = type(self.trunk).forward(self.trunk, x)
+        return {name: level.float() for name, level in maps.items()}

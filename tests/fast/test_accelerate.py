@@ -9,7 +9,7 @@ from helpers import DEVICE, batch, take_step, tiny_config
 
 from panet_d2 import Predictor, accelerate, read_dataset
 from panet_d2.evaluation.loop import evaluate
-from panet_d2.fast import heads, layers, private, rpn, use_plain_path
+from panet_d2.fast import apply_speed_settings, heads, layers, private, rpn, use_plain_path
 
 FROZEN = {"MODEL.RESNETS.NORM": "FrozenBN"}
 R18 = {
@@ -119,3 +119,18 @@ def test_results_stay_when_torchs_private_names_are_gone(monkeypatch):
     with torch.no_grad():
         scores = [model.eval()(batch())[0]["instances"].scores for model in both_paths(FROZEN)]
     torch.testing.assert_close(*scores, atol=1e-4, rtol=0)
+
+
+def test_the_trunk_alone_in_bfloat16():
+    settings = FROZEN | {"SPEED.PRECISION": "bfloat16-trunk"}
+    exact = both_paths(FROZEN)[1]
+    half = copy.deepcopy(apply_speed_settings(copy.deepcopy(exact), tiny_config(settings)))
+    assert take_step(half, batch()) == pytest.approx(take_step(exact, batch()), rel=1e-5)
+    x = torch.randn(1, 3, 64, 64, device=DEVICE)
+    with torch.no_grad():
+        actual, expected = (model.eval().backbone(x)["p3"] for model in (half, exact))
+    assert (
+        actual.dtype == torch.float32 and 1e-4 < (actual - expected).norm() / expected.norm() < 0.1
+    )
+    with pytest.raises(ValueError, match="needs a backbone with a neck"):
+        apply_speed_settings(torch.nn.Identity(), tiny_config(settings))
