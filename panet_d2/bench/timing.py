@@ -20,6 +20,7 @@ import psutil
 import torch
 from detectron2.config import CfgNode
 
+from ..compat import quiet_iopath
 from ..data.dataset import Record
 from ..progress import progress_bar
 from .contenders import make_contender
@@ -61,6 +62,7 @@ def peak_resident_bytes() -> int:
 
 def _start(make: Callable[[], Runner]) -> None:
     warnings.simplefilter("ignore")
+    quiet_iopath()
     logging.disable(logging.INFO)  # A warning may say that a fast path was not taken.
     _worker["before"] = psutil.Process().memory_info().rss
     _worker["run"] = make()

@@ -25,14 +25,14 @@ __all__ = [
 ]
 
 _REPLACEMENTS = (
-    {ROIAlign: FastROIAlign}
-    | backbone.REPLACEMENTS
+    backbone.REPLACEMENTS
     | layers.REPLACEMENTS
     | heads.REPLACEMENTS
     | rpn.REPLACEMENTS
     | rcnn.REPLACEMENTS
 )
 STOCK_TYPES.update({faster: stock for stock, faster in _REPLACEMENTS.items()})
+STOCK_TYPES.update(dict.fromkeys((FastROIAlign, layers.KernelROIAlign), ROIAlign))
 
 
 def accelerate(

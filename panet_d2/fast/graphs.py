@@ -50,6 +50,18 @@ class Graphs:
         bucket = tuple((x.shape, x.dtype) for x in inputs)
         if bucket in self._graphs:
             return self._graphs[bucket].run(inputs)
+        # Autocast's copies of the weights would not outlast the graph. Compiled code is specific
+        # to this setting, so the runs before the recording have it too.
+        caching = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            return self._run_and_record(function, bucket, inputs)
+        finally:
+            torch.set_autocast_cache_enabled(caching)
+
+    def _run_and_record(
+        self, function: Callable[..., Outputs], bucket: Hashable, inputs: Sequence[Tensor]
+    ) -> Outputs:
         expected = function(*inputs)
         if bucket in self._seen and len(self._graphs) < _MOST_GRAPHS and not self._failed:
             try:
@@ -66,11 +78,9 @@ class Graphs:
     def _record(self, run: Callable[[], Outputs]) -> tuple[Outputs, Callable[[], None]]:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         self._pool = self._pool or torch.cuda.graph_pool_handle()
-        caching, strictness = torch.is_autocast_cache_enabled(), torch.cuda.get_sync_debug_mode()
+        strictness = torch.cuda.get_sync_debug_mode()
         stream.wait_stream(torch.cuda.current_stream())
         try:
-            torch.set_autocast_cache_enabled(False)  # Its copies of the weights would not last.
-            torch.clear_autocast_cache()
             # A wait is harmless here, but during the capture it would spoil the stream.
             torch.cuda.set_sync_debug_mode("error")
             with torch.cuda.stream(stream):
@@ -81,5 +91,4 @@ class Graphs:
                 return run(), graph.replay
         finally:
             torch.cuda.set_sync_debug_mode(strictness)
-            torch.set_autocast_cache_enabled(caching)
             torch.cuda.current_stream().wait_stream(stream)

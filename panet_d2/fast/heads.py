@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from detectron2.layers import cat
+from detectron2.layers import ROIAlign, cat
 from detectron2.modeling.roi_heads.box_head import FastRCNNConvFCHead
 from detectron2.modeling.roi_heads.keypoint_head import KRCNNConvDeconvUpsampleHead
 from detectron2.modeling.roi_heads.mask_head import (
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ..layers.level_fusion import FUSIONS, LevelFusion, scaled
 from ..layers.pooler import PooledLevels
-from ..layers.roi_align import FastROIAlign
+from ..layers.stand_ins import stock_type
 from ..modeling import PANetBoxHead, PANetMaskHead
 from .cpu.pooled_conv import pooled_conv
 from .layers import FastConv2d, is_eager, onednn_for, runs_in_pieces
@@ -57,7 +57,7 @@ class FastLevelFusion(LevelFusion):
             runs_in_pieces(layer, x.features[0]) and layer.is_ordinary_3x3 for layer in self
         ):
             return super().forward(x)
-        if not all(type(pool) is FastROIAlign and not is_watched(pool) for pool in x.poolers):
+        if not all(stock_type(pool) is ROIAlign and not is_watched(pool) for pool in x.poolers):
             return super().forward(x)
         _, regions, _, *grid = x.shape
         shape = regions, self[0].out_channels, *grid

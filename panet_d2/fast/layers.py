@@ -5,14 +5,16 @@ from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from detectron2.layers import Conv2d, FrozenBatchNorm2d, ROIAlign
 from torch import Tensor, nn
 
 from ..layers.full_precision import full_precision
+from ..layers.roi_align import FastROIAlign
 from ..modeling.panet.box_head import NormedLinear
 from .cpu.group_norm import group_norm_
 from .cpu.winograd import best_tile, winograd_conv
 from .kernels.group_norm import fused_group_norm
+from .kernels.roi_align import pool_levels
 from .private import OneDNN, is_watched, onednn, write_count
 
 __all__ = ["REPLACEMENTS", "FastConv2d", "is_eager", "onednn_for", "runs_in_pieces"]
@@ -34,7 +36,7 @@ class _FastConv(nn.Conv2d):
 
     norm: Any
     use_kernels = True
-    _cache: dict[str, tuple[tuple, Any]] | None = None
+    _cache: dict[object, tuple[tuple, Any]] | None = None
 
     @property
     def geometry(self) -> tuple:
@@ -45,7 +47,7 @@ class _FastConv(nn.Conv2d):
         usual = self.geometry == ((1, 1), (1, 1), (1, 1), 1) and self.padding_mode == "zeros"
         return usual and self.kernel_size == (3, 3)
 
-    def _cached(self, name: str, sources: list[Tensor], make: Callable[[], Any]) -> Any:
+    def _cached(self, name: object, sources: list[Tensor], make: Callable[[], Any]) -> Any:
         """``make()``, again only once one of ``sources`` is written to, moved or replaced."""
         if not is_eager() or torch.is_inference_mode_enabled():
             return make()
@@ -72,12 +74,15 @@ class _FastConv(nn.Conv2d):
     def unfolded_norm(self) -> Any:
         return None if self._norm_folds() else getattr(self, "norm", None)
 
+    def _statistics(self) -> list[Tensor]:
+        norm = self.norm
+        return [norm.weight, norm.bias, norm.running_mean, norm.running_var]
+
     def folded(self) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias, with a norm of fixed statistics folded in."""
         if not self._norm_folds():
             return self.weight, self.bias
-        norm = self.norm
-        statistics = [norm.weight, norm.bias, norm.running_mean, norm.running_var]
+        norm, statistics = self.norm, self._statistics()
 
         def affine() -> tuple[Tensor, Tensor]:
             scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
@@ -94,9 +99,10 @@ class _FastConv(nn.Conv2d):
             return self.folded()
         mixed = x.is_cuda and torch.is_autocast_enabled("cuda")
         dtype = torch.get_autocast_dtype("cuda") if mixed else self.weight.dtype
+        sources = [self.weight] if self.bias is None else [self.weight, self.bias]
         return self._cached(
-            f"{dtype}, folded: {self._norm_folds()}",
-            [*self.parameters(), *self.buffers()],
+            dtype,
+            sources + self._statistics() if self._norm_folds() else sources,
             lambda: tuple(None if part is None else part.to(dtype) for part in self.folded()),
         )
 
@@ -188,6 +194,17 @@ def runs_in_pieces(layer: nn.Module, x: Tensor) -> bool:
     return by_image and not any(map(is_watched, layer.modules()))
 
 
+class KernelROIAlign(FastROIAlign):
+    """For the models that do not take the padded passes, such as Cascade R-CNN."""
+
+    use_kernels = True
+
+    def forward(self, features: Tensor, rois: Tensor) -> Tensor:
+        if features.is_cpu or features.dtype == torch.float64 or not is_eager():
+            return super().forward(features, rois)
+        return pool_levels([features], rois, None, [self], self.use_kernels)[0]
+
+
 class FastLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if (library := onednn_for(x)) and not torch.is_grad_enabled():
@@ -200,6 +217,8 @@ class FastNormedLinear(NormedLinear, FastLinear):
 
 
 REPLACEMENTS: dict[type, type] = {
+    FastROIAlign: KernelROIAlign,
+    ROIAlign: KernelROIAlign,
     Conv2d: FastConv2d,
     nn.Conv2d: FastTorchConv2d,
     nn.Linear: FastLinear,

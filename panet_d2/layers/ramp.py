@@ -66,6 +66,7 @@ class Ramp(nn.Module):
         share = self.advance()
         if not isinstance(share, Tensor) and share == 1:
             return with_part
+        share = share.to(with_part.dtype) if isinstance(share, Tensor) else share
         return torch.lerp(without.to(with_part.dtype), with_part, share)
 
     def __prepare_scriptable__(self) -> nn.Module:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from detectron2.layers import ROIAlign
 from detectron2.modeling import build_model
 from detectron2.utils.events import EventStorage
 from helpers import SMALL_SOLO, SMALL_STLNET, full_batch
@@ -122,3 +123,12 @@ def test_one_graph_serves_every_size_count_and_share(name, run, monkeypatch):
             storage.step()
     assert (len(built), len(calls)) == (1, 1 + 4)
     assert {ramp.share for ramp in ramps_in(model)} == {1 if run is train else 0}
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_any_roi_align_layer_gets_the_kernel_unless_kernels_are_off(kernels):
+    layer = accelerate(ROIAlign((7, 7), 0.25, 0), kernels=kernels)
+    with DeviceOperators() as operators:
+        grids = layer(torch.ones(1, 8, 9, 9, device="meta"), torch.ones(3, 5, device="meta"))
+    assert grids.shape == (3, 8, 7, 7)
+    assert ("panet_d2.roi_align.default" in operators.names) == kernels

@@ -35,10 +35,10 @@ def _plain(maps: Sequence[Tensor], rois: Tensor, levels: Tensor | None, pools: A
     grids = []
     for level, (pool, x) in enumerate(zip(pools, maps, strict=True)):
         if levels is None:
-            grids.append(pool(x, rois))
+            grids.append(FastROIAlign.forward(pool, x, rois))
         else:  # The other levels' boxes are emptied, as a large one would take long on a fine map.
             own = (levels == level)[:, None]
-            grids.append(pool(x, rois * own) * own[:, :, None, None])
+            grids.append(FastROIAlign.forward(pool, x, rois * own) * own[:, :, None, None])
     return torch.stack(grids) if levels is None else sum(grids[1:], grids[0])[None]
 
 

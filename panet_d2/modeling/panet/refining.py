@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import torchvision
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec, cat
@@ -98,7 +97,8 @@ class QualityOutputLayers(FastRCNNOutputLayers):
         is_class = classes[:, None] == torch.arange(self.num_classes, device=classes.device)
         targets = torch.cat([is_class * quality, 1 - quality], dim=1) * valid[:, None]
         box_loss = torch.where(on_object, 1 - giou, 0).sum()
-        class_loss = F.cross_entropy(logits, targets, reduction="sum")
+        # ``cross_entropy`` with soft targets would compile anew for each count of regions.
+        class_loss = -(logits.log_softmax(1) * targets).sum()
         return {
             "loss_cls": class_loss / valid.sum().clamp(min=1),
             "loss_box_reg": box_loss / on_object.sum().clamp(min=1),
