@@ -27,7 +27,7 @@ _COLUMNS = {
 def run(args: Namespace) -> None:
     result = evaluate(**keywords(args, "json", "counts"))
     several = not isinstance(result, Evaluation)
-    sets = result if several else {"": result}
+    sets: dict[str, Any] = result if several else {"": result}
     if args.json:
         shown = {name: one.with_counts() if args.counts else one for name, one in sets.items()}
         print(to_json(shown if several else shown[""]))

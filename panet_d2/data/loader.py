@@ -11,17 +11,16 @@ import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import DatasetFromList
 from detectron2.data.samplers import RepeatFactorTrainingSampler
-from detectron2.data.transforms import AugmentationList
 from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
 from ..choices import one_of
 from .augment import Mosaic
 from .dataset import Dataset, Record
-from .mapper import RecordMapper, resizes_later
+from .mapper import RecordMapper
 from .prefetch import usable_cores
 
-__all__ = ["evaluation_loader", "learnable_records", "training_loader"]
+__all__ = ["learnable_records", "loss_loader", "training_loader"]
 
 logger = logging.getLogger(__name__)
 _SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler")
@@ -141,15 +140,13 @@ def training_loader(cfg: CfgNode, dataset: Dataset, first_batch: int = 0) -> Dat
     return _loader(cfg, _Items(records, mapper, mosaic), _Batches(cfg, records, first_batch))
 
 
-def evaluation_loader(cfg: CfgNode, dataset: Dataset, *, targets: bool = False) -> DataLoader:
-    """This worker's share of the images, one at a time, at the test size.
+def loss_loader(cfg: CfgNode, dataset: Dataset) -> DataLoader:
+    """This worker's share of the images, one at a time, at the test size and with their targets.
 
-    Each input has its ``index`` in the dataset. ``targets`` adds what the losses need.
+    Each input has its ``index`` in the dataset.
     """
     mapper = RecordMapper(cfg, is_train=False, metadata=dataset.metadata)
-    mapper.is_train = targets
-    if resizes_later(cfg) and not targets:
-        mapper.augmentations = AugmentationList([])
+    mapper.is_train = True
     records: list[Any] = [{**record, "index": i} for i, record in enumerate(dataset.records)]
     mine = range(comm.get_rank(), len(records), comm.get_world_size())
     return _loader(cfg, _Items(records, mapper), [[(index, 0)] for index in mine])

@@ -27,16 +27,11 @@ from .images import read_record_image
 from .semantic import BACKGROUND, label_map
 from .sides import mirrored_keypoints, mirrored_names
 
-__all__ = ["RecordMapper", "read_record_image", "resizes_later", "to_model_format"]
+__all__ = ["RecordMapper", "read_record_image", "to_model_format"]
 
 # Transforms that take rectangles to rectangles.
 _UPRIGHT: tuple[type, ...] = (T.ResizeTransform, T.HFlipTransform, T.VFlipTransform, QuarterTurns)
 _UPRIGHT += (T.CropTransform, T.PadTransform, T.NoOpTransform, T.BlendTransform, T.ColorTransform)
-
-
-def resizes_later(cfg: CfgNode) -> bool:
-    """Tiling and test-time augmentation start from the image at its own size."""
-    return bool(cfg.TEST.AUG.ENABLED or cfg.TEST.TILE.SIZE)
 
 
 def to_model_format(pixels: np.ndarray, image_format: str) -> torch.Tensor:

@@ -16,7 +16,7 @@ from torch import nn
 from ..data.dataset import Dataset, Record
 from ..data.images import read_record_image
 from ..data.inputs import Frame, Input
-from ..data.loader import evaluation_loader, learnable_records
+from ..data.loader import learnable_records, loss_loader
 from ..data.prefetch import map_ahead
 from ..data.semantic import as_task
 from ..data.splits import match_classes
@@ -147,7 +147,7 @@ def validation_losses(
         with EventStorage(), autocast(cfg, training=True):
             return {name: float(loss) for name, loss in model(inputs).items()}
 
-    loader = evaluation_loader(cfg, dataset.with_records(records), targets=True)
+    loader = loss_loader(cfg, dataset.with_records(records))
     values = defaultdict(list)
     with _mode(model, training=True):
         for losses in _gathered(map(losses_of, progress_bar(loader, "validation loss")), cancelled):

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from .cityscapes import cityscapes_mask_scores, cityscapes_pixel_scores, follows
 from .matching import FIELDS, counted_detections, match_detections
 from .panoptic import panoptic_scores
 from .pixels import pixel_counts, pixel_scores
-from .results import read_results
 from .voc import voc_scores
 
 __all__ = [
@@ -22,7 +20,6 @@ __all__ = [
     "main_metric",
     "score",
     "score_as_read",
-    "score_results",
     "tasks_of",
 ]
 
@@ -102,10 +99,6 @@ def _average_precisions(
         name: 100 * float(part[part >= 0].mean()) if (part >= 0).any() else math.nan
         for name, part in parts.items()
     }
-
-
-def score_results(path: Path, dataset: Dataset, *, voc: bool = False) -> Scores:
-    return score_as_read(dataset, read_results(path, dataset), voc=voc)
 
 
 def score_as_read(dataset: Dataset, detections: list[list[Detection]], *, voc: bool) -> Scores:

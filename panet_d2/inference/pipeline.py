@@ -114,10 +114,8 @@ class Pipeline:
                 yield Result(frame, tile.detections, tile.output)
                 continue
             if tile.box == boxes[0]:
-                joined, bar = (
-                    joiner(boxes),
-                    progress_bar(None, "tiles", total=len(boxes), unit="tile"),
-                )
+                joined = joiner(boxes)
+                bar = progress_bar(None, "tiles", total=len(boxes), unit="tile")
             joined.add(tile.box, tile.detections)
             bar.update()
             if tile.box == boxes[-1]:

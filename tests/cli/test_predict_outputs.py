@@ -163,6 +163,18 @@ def test_a_full_disk_keeps_the_finished_images(panet, trained, shapes, tmp_path,
     assert done.status == 2 and "No space" in done.err and images_in(tmp_path) == ["0001", "0002"]
 
 
+def test_a_disk_that_fills_leaves_a_video_that_plays(panet, trained, shapes, tmp_path, monkeypatch):
+    write_clip(tmp_path / "clip.avi", [cv2.imread(shapes / "0001.jpg")] * 6)
+    # Each frame asks twice: for the dataset's labels, and for the video.
+    free, usage = iter([10**9] * 7 + [0] * 9), shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=next(free)))
+    done = panet("predict", trained, tmp_path, "--output", tmp_path / "out", *EVERYTHING)
+    assert done.status == 2 and "in 3 images" in done.err
+    assert cv2.VideoCapture(tmp_path / "out/overlays/clip.mp4").get(cv2.CAP_PROP_FRAME_COUNT) == 3
+    assert len(read_dataset(tmp_path / "out/dataset").require_usable().records) == 3
+    assert {result["frame"] for result in results_in(tmp_path / "out")} == {0, 1, 2}
+
+
 def test_a_video_that_does_not_fit_is_an_error(panet, trained, tmp_path):
     write_clip(
         tmp_path / "clip.avi", np.random.default_rng(0).integers(0, 256, (25, 96, 128, 3), "u1")

@@ -12,7 +12,7 @@ from panet_d2 import read_dataset
 from panet_d2.comparison.resampling import bootstrap_weights, resampled_scores
 from panet_d2.data.semantic import as_task, label_map
 from panet_d2.evaluation.results import read_results
-from panet_d2.evaluation.scoring import headline, score, score_results
+from panet_d2.evaluation.scoring import headline, score, score_as_read
 from panet_d2.inference.detections import class_areas
 from panet_d2.inference.overlay import labels_as_detections
 
@@ -39,6 +39,10 @@ PANOPTIC = {
     "SQ_st": 72.9900755,
     "RQ_st": 84.3873518,
 }
+
+
+def score_results(path, dataset, voc=False):
+    return score_as_read(dataset, read_results(path, dataset), voc=voc)
 
 
 def subset(scores, expected):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from panet_d2.data.dataset import Dataset
 from panet_d2.evaluation.results import read_results
-from panet_d2.evaluation.scoring import score_results
+from panet_d2.evaluation.scoring import score_as_read
 from panet_d2.masks.rle import from_bitmap
 
 # PANET_FUZZ_EXAMPLES asks for a longer run, on new inputs.
@@ -24,6 +24,10 @@ seeded = settings(
     suppress_health_check=list(HealthCheck),
 )
 SQUARE = from_bitmap(np.pad(np.ones((10, 10), bool), ((5, 5), (5, 15))))
+
+
+def score_results(path, dataset, voc=False):
+    return score_as_read(dataset, read_results(path, dataset), voc=voc)
 
 
 def dataset(classes=("Café", "dog"), files=("val/a.jpg", "val/b.jpg"), **fields):
