@@ -58,7 +58,7 @@ def saved(tmp_path):
 @pytest.fixture
 def messages(caplog):
     """The command's logging keeps records from pytest's handler at the root."""
-    logger = logging.getLogger("panet_d2.engine")
+    logger = logging.getLogger("panet_d2.evaluation")
     logger.addHandler(caplog.handler)
     with caplog.at_level(logging.INFO, logger.name):
         yield caplog
