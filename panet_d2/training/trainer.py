@@ -83,7 +83,7 @@ class PANetTrainer(TrainingLoop):
         if comm.get_world_size() > 1:
             model = DistributedDataParallel(model, broadcast_buffers=False)
         self._trainer = self.step = TrainingStep(settled, model, optimizer, loader)
-        self._as_built: float | None = _fingerprint(model)
+        self._as_built: str | None = _fingerprint(model)
         self.scheduler = self.build_lr_scheduler(self.cfg, optimizer)
         self.checkpointer = RunCheckpointer(self)
         self.register_hooks(self.build_hooks())
@@ -219,6 +219,6 @@ class PANetTrainer(TrainingLoop):
 
 
 @torch.no_grad()
-def _fingerprint(model: nn.Module) -> float:
+def _fingerprint(model: nn.Module) -> str:
     """Changes if a project loads weights by itself."""
-    return float(sum(parameter.sum().cpu() for parameter in model.parameters()))
+    return repr([float(parameter.sum()) for parameter in model.parameters()])

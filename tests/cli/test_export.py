@@ -104,7 +104,7 @@ def test_an_export_that_differs_writes_nothing(panet, trained, tmp_path, monkeyp
 def test_int8_reports_its_loss_and_is_refused_beyond_the_limit(
     panet, trained, shapes, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("panet_d2.cli.export._MOST_LOSS", -100)
+    monkeypatch.setattr("panet_d2.exporting.export._MOST_LOSS", -100)
     done = panet("export", trained, "--output", tmp_path / "model.onnx", "--int8", "--data", shapes)
     assert (
         done.status == 2 and "int8 takes segm AP from" in done.err and not list(tmp_path.iterdir())

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pycocotools.mask as mask_util
 import pytest
 import tifffile
 import torch
@@ -93,18 +94,26 @@ def train(panet, data, run, settings, *words):
     return json.loads((run / "results.json").read_text())
 
 
-def exported_score(panet, run, data):
-    done = panet("export", run, "--output", run.parent / "model.onnx", "--data", data)
+def assert_exports(panet, run, data):
+    """Result by result, since on so few objects one pixel moves AP by more than a fault might."""
+    file = run.parent / "model.onnx"
+    done = panet("export", run, "--output", file, "--data", data)
     assert done.status == 0, done.err
-    return json.loads(panet("eval", run.parent / "model.onnx", "--data", data, "--json").out)
+    ours, exported = Predictor(run, ["MODEL.DEVICE", "cpu"]), Predictor(file)
+    for record in read_dataset(data).records:
+        found = [model.detect(record["file_name"]) for model in (ours, exported)]
+        assert found[0]
+        for one, other in zip(*found, strict=True):
+            assert one["score"] == pytest.approx(other["score"], abs=1e-3)
+            masks = [mask_util.decode(d["segmentation"]) for d in (one, other)]
+            assert (masks[0] != masks[1]).sum() <= 3
 
 
 def test_the_default_model_learns_exports_and_trains_on(panet, shapes, tmp_path):
     settings = SMALL_VIT | FAST | {"SOLVER.MAX_ITER": 120, "INPUT.RANDOM_FLIP": "none"}
     results = train(panet, shapes, tmp_path / "run", settings)
     assert results["segm"]["AP50"] > 80
-    exported = exported_score(panet, tmp_path / "run", shapes)
-    assert exported["segm"]["AP"] == pytest.approx(results["segm"]["AP"], abs=0.1)
+    assert_exports(panet, tmp_path / "run", shapes)
     further = {"SOLVER.MAX_ITER": 1, "SOLVER.BASE_LR": 1e-9, "MODEL.DEVICE": "cpu"}
     again = train(panet, shapes, tmp_path / "again", further, "--from", tmp_path / "run")
     assert again["segm"]["AP50"] > 80
@@ -147,8 +156,7 @@ def test_every_channel_reaches_the_model_and_its_export(picked, count, five_band
     assert results["segm"]["AP50"] > 70
     predictor = Predictor(tmp_path / "run")
     assert len(predictor.cfg.MODEL.PIXEL_MEAN) == count and predictor.cfg.INPUT.PAGES_ARE_CHANNELS
-    exported = exported_score(panet, tmp_path / "run", five_bands)
-    assert exported["segm"]["AP"] == pytest.approx(results["segm"]["AP"], abs=0.1)
+    assert_exports(panet, tmp_path / "run", five_bands)
     with pytest.raises(ValueError, match=f"has 3 channels, and the model takes {count}"):
         predictor(np.zeros((20, 20, 3), np.uint8))
 
@@ -174,8 +182,8 @@ def test_other_families_export_on_a_vit(model, panet, shapes, tmp_path):
     settings = SMALL_VIT | FAST | {"SOLVER.MAX_ITER": 25, "INPUT.CROP.SIZE": [64, 64]}
     results = train(panet, shapes, tmp_path / "run", settings, "--model", model)
     task, metric = ("sem_seg", "mIoU") if model == "stlnet" else ("segm", "AP")
-    exported = exported_score(panet, tmp_path / "run", shapes)
-    assert 0 < results[task][metric] == pytest.approx(exported[task][metric], abs=0.1)
+    assert results[task][metric] > 0
+    assert_exports(panet, tmp_path / "run", shapes)
 
 
 def test_the_default_model_is_compared_timed_and_scripted(panet, shapes, tmp_path):
