@@ -59,9 +59,12 @@ def _anchors(cfg: CfgNode, sides: np.ndarray, image: float) -> Settings:
 
 
 def _more_proposals(cfg: CfgNode, count: int) -> Settings:
+    """As many proposals for each detection as the config has now, from one to three."""
+    rpn = cfg.MODEL.RPN
+    kept = count * np.clip(rpn.POST_NMS_TOPK_TEST / cfg.TEST.DETECTIONS_PER_IMAGE, 1, 3)
     return {
-        f"MODEL.RPN.{key}": max(cfg.MODEL.RPN[key], share * count)
-        for key, share in (("PRE_NMS_TOPK_TEST", 8), ("POST_NMS_TOPK_TEST", 3))
+        "MODEL.RPN.PRE_NMS_TOPK_TEST": max(rpn.PRE_NMS_TOPK_TEST, round(kept * 8 / 3)),
+        "MODEL.RPN.POST_NMS_TOPK_TEST": max(rpn.POST_NMS_TOPK_TEST, round(kept)),
     }
 
 
