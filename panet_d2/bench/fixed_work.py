@@ -81,7 +81,7 @@ def _padded_rcnn(model: FastGeneralizedRCNN, run: Contender) -> None:
 
     if run.case.training:
         run.lap_after(model, "forward")
-    vars(model)["padded_detections"] = fixed_results
+    model.padded_detections = fixed_results  # type: ignore[method-assign]
 
 
 def _detections(run: Contender, found: list[Instances], num_classes: int) -> list[Instances]:

@@ -60,7 +60,7 @@ class FastLevelFusion(LevelFusion):
         if not all(stock_type(pool) is ROIAlign and not is_watched(pool) for pool in x.poolers):
             return super().forward(x)
         _, regions, _, *grid = x.shape
-        shape = regions, self[0].out_channels, *grid
+        shape: tuple = regions, self[0].out_channels, *grid
         fused = torch.empty(shape, memory_format=torch.channels_last)
         for level, (pool, features) in enumerate(zip(x.poolers, x.features, strict=True)):
             layer: Any = self[level if len(self) > 1 else 0]

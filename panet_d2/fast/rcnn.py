@@ -37,6 +37,7 @@ class FastGeneralizedRCNN(GeneralizedRCNN):
     compiled_losses: Compiled | None = None
     compiled_detect: Compiled | None = None
     _padding_failed = False
+    _log: "_LateLog | None" = None
 
     def pads(self) -> bool:
         """Whether a call would now take the padded passes."""
@@ -102,7 +103,8 @@ class FastGeneralizedRCNN(GeneralizedRCNN):
             losses, figures = self.compiled_losses(self, _kind(images), images, objects)
         else:
             losses, figures = training_losses(self, images, objects)
-        vars(self).setdefault("_log", _LateLog()).put(figures)
+        self._log = self._log or _LateLog()
+        self._log.put(figures)
         return losses
 
     @torch.no_grad()

@@ -123,7 +123,7 @@ class PAFPN(FPN):
         return _ScriptablePAFPN(self)
 
 
-def _same_layers(neck: FPN, kind: type[FPN]) -> Any:
+def _same_layers(neck: FPN, kind: Any) -> Any:
     """A neck of another class that shares these layers, but can gain or lose some by itself."""
     other = kind.__new__(kind)
     other.__setstate__(
