@@ -129,8 +129,6 @@ def _names(paths: list[str]) -> list[str]:
     whole = [Path(os.path.abspath(path)) for path in paths]
     shared = os.path.commonpath([path.parent for path in whole])
     names = [printable(path.relative_to(shared).as_posix()) for path in whole]
-    return (
-        names
-        if len(set(names)) == len(names)
-        else [f"{name} ({i})" for i, name in enumerate(names, 1)]
-    )
+    if len(set(names)) == len(names):
+        return names
+    return [f"{name} ({number})" for number, name in enumerate(names, 1)]

@@ -32,7 +32,7 @@ from .inspection import level_shares, measure_costs
 from .intervals import difference
 from .resampling import Resampled, bootstrap_weights, resampled_scores
 
-__all__ = ["Entry", "Run", "build_report", "common_task", "load_entries", "load_run"]
+__all__ = ["Entry", "Run", "build_report", "common_task", "load_entries"]
 
 _EXAMPLES = 3
 # Settings that move AP or its meaning, and are no part of what PANet changes.

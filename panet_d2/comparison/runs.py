@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import multiprocessing
 import os
 import re
@@ -54,16 +55,19 @@ class Runs:
         self._splits, self.validation = plan.splits, next(iter(plan.splits.val.values()))
         cfg, self.device = as_config(plan.cfg), plan.cfg.MODEL.DEVICE
         if not (cfg.TEST.EVAL_PERIOD or family_of(cfg).staged):
-            choose(cfg, {"TEST.EVAL_PERIOD": -(-cfg.SOLVER.MAX_ITER // 4)}, "For the curves")
+            choose(cfg, {"TEST.EVAL_PERIOD": math.ceil(cfg.SOLVER.MAX_ITER / 4)}, "For the curves")
         choose(cfg, {"SOLVER.CHECKPOINTS_KEPT": 1}, "For so many runs")
         require(cfg, {"SOLVER.PATIENCE": 0}, "So that all runs have one length")
         cfg.OUTPUT_DIR = ""
+        # A config file cannot tell these from our defaults, such as SPEED.COMPILE False.
+        chosen = (key for key in cfg.users_keys() if key.startswith(("SPEED.", "TEST.TILE.")))
+        self._settings = {key: cfg.value(key) for key in chosen}
         self._folders: dict[str, list[Path]] = {}
         self._configs: dict[Path, str] = {}
         for name, variant in variants(cfg, ablate=ablate, fusions=fusions).items():
             stem = "-".join(re.findall("[a-z0-9]+", name.lower()))
-            for variant.SEED in range(first_seed, first_seed + seeds):
-                folder = path / f"{stem}-seed{variant.SEED}"
+            for seed in range(first_seed, first_seed + seeds):
+                variant.SEED, folder = seed, path / f"{stem}-seed{seed}"
                 self._folders.setdefault(name, []).append(folder)
                 self._configs[folder] = dump_config(variant)
         self._require_same_data()
@@ -130,7 +134,7 @@ class Runs:
                 pool.shutdown(cancel_futures=True)
 
     def _request_for(self, folder: Path) -> Request:
-        settings = {"MODEL.DEVICE": self.device, "OUTPUT_DIR": str(folder)}
+        settings = self._settings | {"MODEL.DEVICE": self.device, "OUTPUT_DIR": str(folder)}
         return Request(folder.with_suffix(".yaml"), settings, hold_out=False)
 
     def final_models(self) -> dict[str, list[Path]]:

@@ -1,6 +1,7 @@
 """Finding, loading and writing config files."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,8 +28,8 @@ __all__ = [
 
 # Where the run happens says nothing about the model, and must not travel with it.
 _LOCAL_KEYS = ("MODEL.DEVICE",)
-# Keys that mark a file as written by detectron2's ``cfg.dump()``, or by :func:`dump_config`.
-_DUMP_MARKS = ({"GLOBAL.HACK"}, {"SOLVER.POLY_LR_POWER", "TEST.TILE.OVERLAP", "SPEED.COMPILE"})
+_ALWAYS_WRITTEN = ("DATALOADER.FILTER_EMPTY_ANNOTATIONS", "VERSION")
+_MARKS_OF_OUR_DUMP = {"SOLVER.POLY_LR_POWER", "TEST.TILE.OVERLAP", "SPEED.COMPILE"}
 
 
 def _configs_folder() -> Path:
@@ -99,29 +100,40 @@ def load_config(
             known = dict(flatten(cfg))
             for file, values in _with_bases(path):
                 values = {k: v for k, v in values.items() if k in known or not known_keys_only}
-                dumped = any(marks <= values.keys() for marks in _DUMP_MARKS)
-                (_apply_whole_config if dumped else apply_overrides)(cfg, values, _origin_of(file))
+                _apply_file(cfg, values, _origin_of(file))
     apply_overrides(cfg, parse_overrides(overrides))
     return cfg
 
 
 def given_config(config: str | Path | CfgNode | None) -> Config | None:
     """What a ``config`` argument stands for, as a copy that may be changed."""
-    return (
-        as_config(config)
-        if isinstance(config, CfgNode)
-        else load_config(config)
-        if config
-        else None
-    )
+    if isinstance(config, CfgNode):
+        return as_config(config)
+    return load_config(config) if config else None
 
 
-def _apply_whole_config(cfg: Config, values: dict[str, Any], origin: Origin) -> None:
-    """A file that spells out every value has not thereby chosen those at their default."""
+def _apply_file(cfg: Config, values: dict[str, Any], origin: Origin) -> None:
+    if "GLOBAL.HACK" in values:  # detectron2's ``cfg.dump()`` wrote it.
+        _apply_whole_config(cfg, values, origin)
+    elif values.keys() >= _MARKS_OF_OUR_DUMP:
+        chosen = values.keys() - DEFAULTS.keys() - set(_ALWAYS_WRITTEN)
+        _apply_whole_config(cfg, values, origin, chosen)
+    else:
+        apply_overrides(cfg, values, origin)
+
+
+def _apply_whole_config(
+    cfg: Config, values: dict[str, Any], origin: Origin, chosen: Collection[str] = ()
+) -> None:
+    """A file that spells out every value has not thereby chosen those at their default.
+
+    Args:
+        chosen: the keys that would not be in the file unless somebody had set them.
+    """
     defaults = default_config()
     apply_overrides(cfg, values, origin._replace(dumped=True))
     for key in values:
-        if same(cfg.value(key), defaults.value(key)):
+        if key not in chosen and same(cfg.value(key), defaults.value(key)):
             cfg.put(key, cfg.value(key), DEFAULT)
 
 
@@ -143,10 +155,11 @@ def _reading(name: str | Path) -> Iterator[None]:
 
 
 def parse_overrides(words: Sequence[Any] | Mapping[str, Any] | None) -> dict[str, Any]:
-    """From ``KEY VALUE`` pairs and ``key=value`` words. A dict stays as it is."""
+    """From ``KEY VALUE`` pairs and ``key=value`` words, or from a dict."""
     if isinstance(words, Mapping):
-        return dict(words)
-    overrides, remaining = {}, list(words or ())
+        return dict(flatten(dict(words)))
+    overrides = {}
+    remaining = shlex.split(words) if isinstance(words, str) else list(words or ())
     while remaining:
         key, joined, value = str(remaining.pop(0)).partition("=")
         if not (joined or remaining):
@@ -155,24 +168,36 @@ def parse_overrides(words: Sequence[Any] | Mapping[str, Any] | None) -> dict[str
     return overrides
 
 
+class _Dumper(yaml.SafeDumper):
+    """A project's own key may hold a list of any objects, which are then only named."""
+
+    def represent_by_name(self, value: object) -> yaml.Node:
+        return self.represent_str(type(value).__name__)
+
+
+_Dumper.add_representer(None, _Dumper.represent_by_name)  # type: ignore[arg-type]
+
+
 def dump_config(cfg: CfgNode) -> str:
     """Plain YAML that both detectron2 versions load.
 
-    Stock keys at their default are left out, since each version lacks some of the other's. Our
-    keys that the model uses are all written, so that a later change of default cannot alter it.
+    Stock keys at their default are left out, since each version lacks some of the other's, unless
+    the user has set them. Our keys that the model uses are all written, so that a later change of
+    default cannot alter it.
     """
-    stock = dict(flatten(get_cfg()))
-    stock |= {key: value for key, value in DEFAULTS.items() if key.startswith(unused_nodes(cfg))}
-    stock["DATALOADER.FILTER_EMPTY_ANNOTATIONS"] = stock["VERSION"] = None
+    left_out = dict(flatten(get_cfg()))
+    for key in (*_ALWAYS_WRITTEN, *(cfg.users_keys() if isinstance(cfg, Config) else ())):
+        left_out.pop(key, None)
+    left_out |= {key: value for key, value in DEFAULTS.items() if key.startswith(unused_nodes(cfg))}
     tree: dict[str, Any] = {}
     for key, value in flatten(cfg):
-        if key not in _LOCAL_KEYS and (key not in stock or value != stock[key]):
+        if key not in _LOCAL_KEYS and (key not in left_out or value != left_out[key]):
             *parents, name = key.split(".")
             node = tree
             for parent in parents:
                 node = node.setdefault(parent, {})
             node[name] = value
-    return yaml.safe_dump(tree, default_flow_style=None, allow_unicode=True)
+    return yaml.dump(tree, Dumper=_Dumper, default_flow_style=None, allow_unicode=True)
 
 
 def parse_config(text: str, name: str) -> Config:

@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Iterator
 from enum import IntEnum
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from detectron2.config import CfgNode
 
-__all__ = ["PYTHON", "Config", "Origin", "Rank", "flatten", "notes_of", "same"]
+__all__ = ["PYTHON", "Config", "Origin", "Rank", "flatten", "notes_of", "plain", "same"]
 
 
 class Rank(IntEnum):
@@ -111,7 +113,7 @@ class Config(CfgNode, metaclass=_EqualToCfgNode):
     def shipped(self, key: str) -> Any:
         """The value that a shipped config gave the key, whatever it is now; or None."""
         node, name = self._locate(key)
-        return vars(node).get("_shipped", {}).get(name)
+        return notes_of(node).get("_shipped", {}).get(name)
 
     def origin(self, key: str) -> Origin:
         node, name = self._locate(key)
@@ -137,6 +139,15 @@ def flatten(node: dict, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from flatten(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
+
+
+def plain(value: Any) -> Any:
+    """With Python's own numbers and lists in the place of numpy's, and text for a path."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if type(value) in (list, tuple):
+        return type(value)(map(plain, value))
+    return str(value) if isinstance(value, Path) else value
 
 
 def same(first: Any, second: Any) -> bool:

@@ -6,7 +6,6 @@ import difflib
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from detectron2.config import CfgNode, get_cfg
 
 from .keys import DEFAULTS
 from .lazy import is_lazy, override_lazy, refuse_unused
-from .node import Config, Origin, Rank, flatten, same
+from .node import PYTHON, Config, Origin, Rank, flatten, plain, same
 
 __all__ = [
     "DEFAULT",
@@ -60,12 +59,36 @@ def as_config(cfg: CfgNode, *, project: bool = False) -> Config:
     """
     twin = Config.copy_of(cfg)
     add_panet_config(twin)
+    defaults = _defaults()
+    for key, value in list(flatten(twin)):
+        regular = _regular(plain(value), defaults.get(key))
+        if repr(regular) != repr(value):
+            twin.put(key, regular, PYTHON)
     if not isinstance(cfg, Config):
         stock = Origin(Rank.PROJECT, "Your config") if project else DEFAULT
-        for key, default in _defaults().items():
+        for key, default in defaults.items():
             if same(value := twin.value(key), default):
                 twin.put(key, value, DEFAULT if key in DEFAULTS else stock)
     return twin
+
+
+def _regular(value: Any, default: Any) -> Any:
+    """A value in the form of the default, if it is in another one that detectron2 takes too.
+
+    Examples are ``DATASETS.TRAIN = "name"`` and ``MODEL.WEIGHTS = None``.
+    """
+    is_sequence = isinstance(value, tuple | list)
+    if isinstance(default, tuple | list) and not is_sequence:
+        return type(default)([] if value in (None, "") else [value])
+    if isinstance(default, str) and value is None:
+        return ""
+    if type(default) is int and is_sequence and len(value) == 1:
+        return value[0]
+    if type(default) is int and type(value) is float and value.is_integer():
+        return int(value)
+    if type(default) is bool and type(value) is int and value in (0, 1):
+        return bool(value)
+    return value
 
 
 def default_config() -> Config:
@@ -95,28 +118,35 @@ def apply_overrides(cfg: Config, overrides: Mapping[str, Any], origin: Origin = 
             raise ValueError(
                 f"Unknown config key {key}" + (f"; did you mean {close[0]}?" if close else "")
             )
-        cfg.put(key, _like(current[key], given, key), origin)
+        value = _like(current[key], given)
+        # A program's own record holds what it ran with, and Python checks no assignment's type.
+        is_record = origin.dumped or origin.rank == Rank.CHECKPOINT
+        numbers = all(isinstance(number, int | float | None) for number in (value, current[key]))
+        if not (_fits(value, current[key], key) or (is_record and numbers)):
+            raise ValueError(f"{key} takes a value like {current[key]!r}, not {given!r}")
+        cfg.put(key, value, origin)
 
 
-def _like(default: Any, given: Any, key: str) -> Any:
-    """``given`` as a value of the default's type."""
-    value = given = str(given) if isinstance(given, Path) else given
+def _like(default: Any, given: Any) -> Any:
+    """``given`` as a value of the default's type, if it stands for one."""
+    value = given = plain(given)
     if isinstance(given, str):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             value = ast.literal_eval(given)
-    elif isinstance(given, tuple | list):
-        value = [str(item) if isinstance(item, Path) else item for item in given]
-    if isinstance(default, str):
-        return value if isinstance(value, str) else "" if given is None else str(given)
-    if isinstance(default, tuple | list):
-        return type(default)(value if isinstance(value, tuple | list) else [value])
+    if isinstance(default, str) and given is not None:
+        return value if isinstance(value, str) else str(given)
     if isinstance(default, bool) and str(value).lower() in ("true", "false"):
         return str(value).lower() == "true"
     if type(default) is float and type(value) is int:
         return float(value)
-    if default is None or value is None or type(value) is type(default):
-        return value
-    raise ValueError(f"{key} takes a value like {default!r}, not {given!r}")
+    value = _regular(value, default)
+    return type(default)(value) if isinstance(default, tuple | list) else value
+
+
+def _fits(value: Any, current: Any, key: str) -> bool:
+    if value is None:  # For a part's weight decay, it means the same as that of the rest.
+        return key.startswith("SOLVER.WEIGHT_DECAY_") or _defaults().get(key) is None
+    return current is None or type(value) is type(current)
 
 
 def choose(

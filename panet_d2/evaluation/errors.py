@@ -15,7 +15,7 @@ from ..masks.rle import to_rle
 from .matching import counted_detections, scored_box
 from .pixels import label_maps
 
-__all__ = ["Outcome", "image_errors", "match_image", "match_images", "mistakes"]
+__all__ = ["Outcome", "image_errors", "match_images", "mistakes"]
 
 _KINDS = ("correct", "class", "localisation", "duplicate", "background", "missed")
 _MATCH, _TOUCH = 0.5, 0.1

@@ -95,7 +95,9 @@ def _write_files(
 ) -> None:
     ids, rows, by_image = dataset.class_ids, [], []
     for record, found in zip(dataset.records, detections, strict=True):
-        image = {key: record[key] for key in ("file_name" if dataset.semantic else "image_id",)}  # type: ignore[literal-required]
+        image: dict[str, Any] = {"image_id": record["image_id"]}
+        if dataset.semantic:
+            image = {"file_name": record["file_name"]}
         entries = [{**image, **_coco_fields(detection, dataset.semantic)} for detection in found]
         by_image.append({**image, "instances": entries})  # These keep the model's class numbers.
         rows += [entry | {"category_id": ids[entry["category_id"]]} for entry in entries]

@@ -21,7 +21,7 @@ from .errors import Outcome, image_errors, match_images, mistakes
 from .pixels import label_maps
 from .scoring import Scores
 
-__all__ = ["as_address", "render_page"]
+__all__ = ["render_page"]
 
 _WORST, _SIDE = 12, 640
 _CLASSES_IN_MATRIX = 25

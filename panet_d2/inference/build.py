@@ -24,7 +24,14 @@ from ..weights.load import load_exactly
 from ..weights.settings import describe, input_settings, source_settings
 from .onnx_model import OnnxModel, is_onnx
 
-__all__ = ["build_model", "card_for", "card_with_outputs", "load_model", "registered_classes"]
+__all__ = [
+    "build_model",
+    "card_for",
+    "card_with_outputs",
+    "load_model",
+    "other_packages",
+    "registered_classes",
+]
 
 logger = logging.getLogger(__name__)
 _SET_AT_RUN_TIME = re.compile(
@@ -59,14 +66,23 @@ def build_model(cfg: CfgNode, *, name_unused: bool = False) -> nn.Module:
     except (KeyError, AssertionError, RuntimeError) as error:
         # This is how detectron2 and torch refuse an unknown name or values that do not agree.
         raise ValueError(f"The config does not describe a model: {error!r}") from error
+    except TypeError as error:
+        if not is_lazy(cfg):
+            raise
+        raise ValueError(f"The LazyConfig's model has a wrong argument: {error}") from error
     if name_unused and not lazy and (unused := [key for key in given if not cfg.was_read(key)]):
         logger.warning("This model has no part that these settings apply to: %s", ", ".join(unused))
-    packages = {type(module).__module__.partition(".")[0] for module in model.modules()}
-    if (others := packages - _KNOWN_PACKAGES) and not cfg.is_users("SPEED.ACCELERATE"):
+    if (others := other_packages(model)) and not cfg.is_users("SPEED.ACCELERATE"):
         # Code that calls `.view` on a feature map would fail on the fast path's memory layout.
         logger.info("The model has modules of %s, so it stays as it is built", ", ".join(others))
         return model
     return apply_speed_settings(model, cfg)
+
+
+def other_packages(model: nn.Module) -> list[str]:
+    """Where those of the model's modules come from that are a project's own."""
+    packages = {type(module).__module__.partition(".")[0] for module in model.modules()}
+    return sorted(packages - _KNOWN_PACKAGES)
 
 
 def _synchronise_any_batch(cfg: Config) -> None:
@@ -117,11 +133,10 @@ def load_model(
     _set_threshold(cfg, threshold)
     if adapt:
         adapt(cfg)
-    card = (
-        dataclasses.replace(card, cfg=cfg)
-        if card
-        else card_for(cfg, classes(cfg) if classes else [])
-    )
+    if card:
+        card = dataclasses.replace(card, cfg=cfg)
+    else:
+        card = card_for(cfg, classes(cfg) if classes else [])
     require(cfg, {family_of(cfg).classes_key: len(card.classes)}, "For the checkpoint's classes")
     model = build_model(cfg, name_unused=bool(overrides))
     load_exactly(model, checkpoint)
@@ -168,6 +183,6 @@ def card_with_outputs(
     """A card with a name and an id for each output, even if there are more outputs than classes."""
     spare = range(len(classes), outputs)
     names = [*classes, *(f"unused {index}" if classes else str(index) for index in spare)]
-    return ModelCard(
-        cfg, names, [*ids, *(-index for index in spare)] if ids else [*range(len(names))]
-    )
+    # No data set has a negative id, so a spare output is never taken for one of its classes.
+    all_ids = [*ids, *(-index for index in spare)] if ids else list(range(len(names)))
+    return ModelCard(cfg, names, all_ids)

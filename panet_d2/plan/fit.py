@@ -17,7 +17,14 @@ from ..modeling.families import family_of
 from .images import fit_to_channels, fit_to_sides
 from .tiles import warn_of_shrinking
 
-__all__ = ["check_solver", "fit_class_count", "fit_to_data", "fit_to_sizes", "frozen_at_random"]
+__all__ = [
+    "check_solver",
+    "fit_class_count",
+    "fit_to_data",
+    "fit_to_sizes",
+    "frozen_at_random",
+    "warn_of_idle_keys",
+]
 
 logger = logging.getLogger(__name__)
 
@@ -102,6 +109,25 @@ def check_solver(cfg: Config) -> None:
             f"SOLVER.IMS_PER_BATCH {solver.IMS_PER_BATCH} does not divide among {workers} "
             f"processes and SOLVER.ACCUMULATION_STEPS {solver.ACCUMULATION_STEPS}"
         )
+
+
+def warn_of_idle_keys(cfg: Config) -> None:
+    """Name the user's settings that count only under another optimizer, schedule or switch."""
+    optimizer, schedule = cfg.SOLVER.OPTIMIZER, cfg.SOLVER.LR_SCHEDULER_NAME
+    switches = {  # For each prefix: the key that decides, and whether it lets them count.
+        "SOLVER.NESTEROV": ("SOLVER.OPTIMIZER", optimizer == "SGD"),
+        "SOLVER.MOMENTUM": ("SOLVER.OPTIMIZER", optimizer != "AdamW"),
+        "SOLVER.STEPS": ("SOLVER.LR_SCHEDULER_NAME", "MultiStep" in schedule),
+        "SOLVER.GAMMA": ("SOLVER.LR_SCHEDULER_NAME", "Step" in schedule),
+        "SOLVER.POLY_LR_POWER": ("SOLVER.LR_SCHEDULER_NAME", "Poly" in schedule),
+    }
+    for node in ("SOLVER.CLIP_GRADIENTS", "INPUT.CROP", "INPUT.LARGE_SCALE_JITTER"):
+        switches[f"{node}."] = f"{node}.ENABLED", cfg.value(f"{node}.ENABLED")
+    for key in cfg.users_keys():
+        for start, (switch, counts) in switches.items():
+            is_idle = key.startswith(start) and key != switch and not counts
+            if is_idle and cfg.value(key) and not cfg.origin(key).dumped:
+                logger.warning("%s has no effect, since %s is %s", key, switch, cfg.value(switch))
 
 
 def frozen_at_random(cfg: Config) -> str:

@@ -11,7 +11,8 @@ from detectron2.data import DatasetCatalog
 from detectron2.utils import comm
 
 from ..config import Config, Rank, choose, flatten, require
-from ..config.lazy import is_lazy
+from ..config.lazy import is_lazy, refuse_unused
+from ..config.node import PYTHON
 from ..data.splits import Splits
 from ..evaluation.data_record import record_data
 from ..inference.build import card_with_outputs
@@ -26,27 +27,27 @@ __all__ = ["Plan", "Start", "fit_model", "make_paths_absolute", "make_plan", "re
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class Start:
-    """The checkpoint that a run starts from, or the run's own newest one if it is ``resumed``."""
+    """The checkpoint that a run starts from, or the run's own newest one if it is ``resumed``.
 
-    checkpoint: Checkpoint | None = None
-    resumed: bool = False
+    Attributes:
+        run_card: the checkpoint's card, if the run is resumed.
+        inherits: the run has a trained detector's structure. A resumed one remembers that.
+    """
 
-    @property
-    def card(self) -> ModelCard | None:
-        return self.checkpoint.card if self.checkpoint else None
+    def __init__(self, checkpoint: Checkpoint | None = None, *, resumed: bool = False) -> None:
+        self.checkpoint, self.resumed = checkpoint, resumed
+        self.path = checkpoint.path if checkpoint else None
+        self.card = checkpoint.card if checkpoint else None
+        self.run_card = self.card if resumed else None
+        self.inherits = bool(checkpoint and is_detector(checkpoint))
+        if checkpoint and resumed:
+            self.inherits &= (checkpoint.training or {}).get("inherited", False)
 
-    @property
-    def run_card(self) -> ModelCard | None:
-        return self.card if self.resumed else None
-
-    @property
-    def inherits(self) -> bool:
-        """Whether the run has a trained detector's structure. A resumed one remembers that."""
-        if not (self.checkpoint and is_detector(self.checkpoint)):
-            return False
-        return not self.resumed or (self.checkpoint.training or {}).get("inherited", False)
+    def release(self) -> Checkpoint | None:
+        """Hand the checkpoint over, so that its tensors do not stay in memory for the whole run."""
+        checkpoint, self.checkpoint = self.checkpoint, None
+        return checkpoint
 
 
 @dataclass(frozen=True)
@@ -69,15 +70,14 @@ class Plan:
     def describe(self) -> dict[str, Any]:
         """As plain values. ``settings`` has each key that is not at its default."""
         cfg, splits = self.cfg, self.splits
+        held_out = sum(len(dataset.records) for dataset in splits.val.values()) if splits else None
         return {
             "device": cfg.MODEL.DEVICE,
-            "weights": self.start.checkpoint.path if self.start.checkpoint else None,
+            "weights": self.start.path,
             "resumed": self.start.resumed,
             "classes": self.card.classes,
             "training_images": len(splits.train.records) if splits else None,
-            "validation_images": sum(len(d.records) for d in splits.val.values())
-            if splits
-            else None,
+            "validation_images": held_out,
             "settings": {
                 key: {"value": value, "origin": cfg.origin(key).label}
                 for key, value in sorted(flatten(cfg))
@@ -133,6 +133,8 @@ def make_plan(
 ) -> Plan:
     """Check a fitted config, give it a seed, and freeze it."""
     check_solver(cfg)
+    if is_lazy(cfg):  # An assignment in Python has passed no check yet.
+        refuse_unused(key for key in cfg.users_keys() if cfg.origin(key) == PYTHON)
     if cfg.is_users("SOLVER.AMP.ENABLED") and not cfg.SOLVER.AMP.ENABLED:
         choose(cfg, {"SPEED.PRECISION": "float32"}, "SOLVER.AMP.ENABLED is off")
     if cfg.SEED < 0 and splits:

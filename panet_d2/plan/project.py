@@ -3,8 +3,8 @@
 There is no recipe on this route: the run is the one that ``DefaultTrainer`` would make.
 """
 
+import functools
 import logging
-from operator import attrgetter
 from pathlib import Path
 
 from detectron2.config import CfgNode
@@ -12,6 +12,7 @@ from detectron2.data import DatasetCatalog
 
 from ..config import Config, Origin, Rank, as_config, flatten
 from ..config.node import same
+from ..data.sources import listed
 from ..data.splits import Splits, read_splits
 from ..evaluation.data_record import holdout_of
 from ..inference.build import registered_classes
@@ -24,18 +25,19 @@ from .tiles import with_tiles
 __all__ = ["plan_for_trainer", "project_config", "readable_splits"]
 
 logger = logging.getLogger(__name__)
-_OF_OUR_LOADER = [
+_OF_OUR_LOADER = (
     "DATASETS.HOLDOUT",
     "DATALOADER.DISTINCT_BATCHES",
     "INPUT.LARGE_SCALE_JITTER.ENABLED",
-]
-_OF_OUR_LOADER += [
-    f"INPUT.{key}" for key in ("TILE_SIZE", "MOSAIC", "COLOUR_JITTER", "QUARTER_TURNS")
-]
+    "INPUT.TILE_SIZE",
+    "INPUT.MOSAIC",
+    "INPUT.COLOUR_JITTER",
+    "INPUT.QUARTER_TURNS",
+)
 
 
 def _all_registered(cfg: CfgNode) -> bool:
-    return all(name in DatasetCatalog for name in cfg.DATASETS.TRAIN)
+    return all(name in DatasetCatalog for name in listed(cfg.DATASETS.TRAIN))
 
 
 def project_config(cfg: CfgNode) -> Config:
@@ -50,8 +52,8 @@ def readable_splits(cfg: Config, earlier: ModelCard | None = None) -> Splits | N
         return None
     splits = read_splits(cfg, cut=holdout_of(earlier)).as_task(semantic=family_of(cfg).semantic)
     # Reading joins classes of one name, but the project counts on the catalog's numbers.
-    listed = registered_classes(cfg)[0] if registered else []
-    return None if len(listed) > len(splits.train.classes) else with_tiles(cfg, splits)
+    named = registered_classes(cfg)[0] if registered else []
+    return None if len(named) > len(splits.train.classes) else with_tiles(cfg, splits)
 
 
 def plan_for_trainer(given: CfgNode, last: Path | None, *, own_loader: bool) -> Plan:
@@ -65,8 +67,8 @@ def plan_for_trainer(given: CfgNode, last: Path | None, *, own_loader: bool) -> 
     before = dict(flatten(cfg))
     start = Start(read_start(cfg, str(last or cfg.MODEL.WEIGHTS)), resumed=bool(last))
     splits = None if own_loader and _all_registered(cfg) else readable_splits(cfg, start.run_card)
-    for key in () if splits else _OF_OUR_LOADER:
-        if cfg.origin(key).rank == Rank.USER and cfg.value(key):
+    for key in _OF_OUR_LOADER:
+        if not splits and cfg.origin(key).rank == Rank.USER and cfg.value(key):
             raise ValueError(f"{key} needs panet_d2's own loader, which this run does not use")
     train = splits and splits.train
     classes, ids = (train.classes, train.class_ids) if train else registered_classes(cfg)
@@ -91,5 +93,5 @@ def _write_back(given: CfgNode, cfg: Config, before: dict) -> None:
             if isinstance(given, Config):
                 given.put(key, value, cfg.origin(key))
             else:
-                node, _, name = key.rpartition(".")
-                (attrgetter(node)(given) if node else given)[name] = value
+                *parents, name = key.split(".")
+                functools.reduce(getattr, parents, given)[name] = value

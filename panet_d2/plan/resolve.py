@@ -17,7 +17,7 @@ from ..data.splits import Splits, read_splits
 from ..evaluation.data_record import holdout_of
 from ..modeling.families import family_of
 from ..weights.checkpoint import ModelCard, read_checkpoint
-from .fit import frozen_at_random
+from .fit import frozen_at_random, warn_of_idle_keys
 from .model_choice import choose_config
 from .plan import Plan, Start, fit_model, make_paths_absolute, make_plan, read_start
 from .recipe import Recipe
@@ -88,6 +88,7 @@ def resolve(request: Request, last: Path | None = None, earlier: ModelCard | Non
     fit_model(cfg, splits, start, train.classes)
     if problem := frozen_at_random(cfg):
         raise ValueError(problem)
+    warn_of_idle_keys(cfg)
     set_length(cfg, request, splits, recipe, earlier)
     return make_plan(cfg, splits, start, train.classes, train.class_ids)
 
@@ -127,12 +128,12 @@ def set_length(
     recipe: Recipe | None,
     earlier: ModelCard | None = None,
 ) -> None:
+    """Apply ``--epochs`` or ``--minutes``, and whatever the recipe derives from the length."""
+
     def follow_length(cfg: Config) -> dict[str, Any]:
-        return (
-            recipe.follow_length(cfg, splits.learnt_from)
-            if recipe and not family_of(cfg).staged
-            else {}
-        )
+        if recipe is None or family_of(cfg).staged:
+            return {}
+        return recipe.follow_length(cfg, splits.learnt_from)
 
     if request.epochs is not None:
         set_epochs(cfg, request.epochs, splits.learnt_from)

@@ -2,6 +2,7 @@
 
 import logging
 
+from ..config import dump_config, parse_config
 from ..config.node import flatten, same
 from ..data.splits import Splits
 from ..evaluation.data_record import newly_held_out, training_edits, validation_edits
@@ -20,14 +21,14 @@ def changed_settings(before: ModelCard, now: ModelCard) -> list[str]:
     if before.classes != now.classes:
         raise ValueError(f"The run has the classes {before.classes}, and the data {now.classes}")
     old = dict(flatten(before.cfg))
+    new = parse_config(dump_config(now.cfg), "The config")  # As a checkpoint would hold it.
     changes = {
         key: f"{key} from {old[key]} to {value}"
-        for key, value in flatten(now.cfg)
+        for key, value in flatten(new)
         if key not in _LOCAL and not same(old.get(key, value), value)
     }
-    if refused := [
-        c for k, c in changes.items() if k.startswith(_FIXED) and not k.endswith(_TUNABLE)
-    ]:
+    fixed = [key for key in changes if key.startswith(_FIXED) and not key.endswith(_TUNABLE)]
+    if refused := [changes[key] for key in fixed]:
         raise ValueError(f"A run cannot resume with another model or batch: {'; '.join(refused)}")
     if changes:
         logger.warning("Changed since the checkpoint: %s", "; ".join(changes.values()))

@@ -12,6 +12,7 @@ import numpy as np
 from detectron2.utils import comm
 
 from ..config import Config, Rank, apply_overrides, choose
+from ..config.lazy import is_lazy
 from ..config.settings import GIVEN
 from ..data.dataset import Dataset
 from ..data.splits import Splits
@@ -72,6 +73,9 @@ def follow_batch(cfg: Config) -> None:
 def _set_length(cfg: Config, steps: int, reason: str) -> None:
     """Run the same schedule over this many steps. The option outranks a length in a file."""
     values = _stretched(cfg, steps / cfg.SOLVER.MAX_ITER)
+    if is_lazy(cfg):  # Its schedule is in shares of the run.
+        choose(cfg, {"SOLVER.MAX_ITER": steps}, reason, Rank.USER)
+        return
     if cfg.origin("SOLVER.STEPS") == GIVEN:
         del values["SOLVER.STEPS"]
     choose(cfg, values, reason, Rank.USER)
@@ -120,9 +124,8 @@ def set_minutes(
     def needed(steps: int) -> float:
         trial = cfg.clone()
         trial.SOLVER.MAX_ITER = steps
-        apply_overrides(
-            trial, {k: v for k, v in follow_length(trial).items() if not cfg.is_users(k)}
-        )
+        following = follow_length(trial)
+        apply_overrides(trial, {key: following[key] for key in following if not cfg.is_users(key)})
         distinct = min(trial.DATALOADER.DISTINCT_BATCHES or steps, steps)
         validations = math.ceil(steps / (trial.TEST.EVAL_PERIOD or steps))
         return (

@@ -21,6 +21,7 @@ class RunCheckpointer(DetectionCheckpointer):
     def save(self, name: str, **entries: Any) -> None:
         if not (self.save_dir and self.save_to_disk):
             return
+        self._trainer.validation.project_keeps_best |= name == "model_best"
         states = {key: part.state_dict() for key, part in self.checkpointables.items()}
         trainer, training = self._trainer, states.pop("trainer")
         weights = trainer.step.weights()

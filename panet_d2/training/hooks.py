@@ -21,26 +21,32 @@ class Rate(hooks.LRScheduler):
 class Scoring(hooks.EvalHook):
     """Validates after the last step too, so that the last checkpoint has the scores."""
 
-    def __init__(self, period: int) -> None:
+    def __init__(self, period: int, checkpoint_period: int) -> None:
         super().__init__(period, None)
-        self.period = period
+        self.period, self.checkpoint_period = period, checkpoint_period
 
     def after_step(self) -> None:
         trainer = self.trainer
-        if trainer.is_due(self.period) and trainer.validation.step < trainer.steps_done:
-            trainer.validate()
+        if not (trainer.is_due(self.period) and trainer.validation.step < trainer.steps_done):
+            return
+        has_data = trainer.datasets or trainer.scores_itself()
+        if has_data and trainer.has_hook(Saving) and trainer.is_due(self.checkpoint_period):
+            trainer.save_run()  # Scoring can take so much memory that the process is killed.
+        trainer.validate_and_keep_best()
 
     def after_train(self) -> None:
         pass
 
 
 class Saving(hooks.PeriodicCheckpointer):
-    """Saves after a validation too. Every process runs it, and the first one writes."""
+    """Every process runs it, and the first one writes."""
 
     def after_step(self) -> None:
         trainer = self.trainer
-        if trainer.is_due(self.period) or trainer.has_just_validated():
-            trainer.save()
+        # Where old checkpoints stay, one for each validation could fill the disk.
+        old_ones_go = trainer.plan.cfg.SOLVER.CHECKPOINTS_KEPT > 0
+        if trainer.is_due(self.period) or (old_ones_go and trainer.has_just_validated()):
+            trainer.save_run()
 
 
 class Writing(hooks.PeriodicWriter):

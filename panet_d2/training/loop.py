@@ -59,6 +59,7 @@ class TrainingLoop(DefaultTrainer):
     steps_done = 0
     seconds = 0.0  # spent on training steps
     resumed = False
+    for_command = False  # No program will read the storage afterwards.
 
     def scores_itself(self) -> bool:
         """Whether validation is a matter for the project's own ``test``."""
@@ -84,6 +85,8 @@ class TrainingLoop(DefaultTrainer):
         return self.validation.step == self.steps_done and bool(self.validation.results)
 
     def train(self) -> dict[str, Any]:
+        self.plan.start.release()
+        self.resumed |= self.start_iter > 0  # A project may resume in a way of its own.
         self.folder.require_free(self.resumed)
         comm.synchronize()
         self.steps_done, main = self.start_iter, comm.is_main_process()
@@ -114,7 +117,9 @@ class TrainingLoop(DefaultTrainer):
                 self.step.on_backward = lambda: None
                 if isinstance(self.data_loader, TrainingBatches):
                     self.step.restart_loader()
-        return self.validation.results
+                if self.steps_done and not self.finished:  # Another call goes on from here.
+                    self.start_iter, self.resumed = self.steps_done, True
+        return self._last_eval_results
 
     def before_train(self) -> None:
         steps = {"initial": self.start_iter, "total": self.max_iter}
@@ -128,7 +133,7 @@ class TrainingLoop(DefaultTrainer):
         self._log_period = 1 if watched or self.cfg.MODEL.DEVICE == "cpu" else WRITE_PERIOD
         self._last_eval_results = self.validation.results
         super().before_train()
-        if self.plan.start.inherits and not self.steps_done and self.datasets:
+        if self.plan.start.inherits and not self.steps_done and self.datasets and self.plan.splits:
             with torch.random.fork_rng(devices=[]):
                 start = score_sets(self.step.bare_model, self.card, self.datasets)[0]
             logger.info("Step 0: %s %.1f", *headline_of(start) or ("", math.nan))
@@ -169,6 +174,7 @@ class TrainingLoop(DefaultTrainer):
         if self.is_due(WRITE_PERIOD) and "total_loss" in self.storage.histories():
             loss = self.storage.history("total_loss").median(WRITE_PERIOD)
             self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+        if self.is_due(WRITE_PERIOD) and self.for_command:
             for history in self.storage.histories().values():
                 del history.values()[:-_HISTORY]
         if self.has_just_validated() and not self.finished and comm.is_main_process():
@@ -183,7 +189,7 @@ class TrainingLoop(DefaultTrainer):
             if self.finished and self.validation.results:
                 self.folder.write_results(self.validation.results)
 
-    def validate(self) -> None:
+    def validate_and_keep_best(self) -> None:
         """Score the model as it is now, and keep it as ``model_best.pth`` if it is the best."""
         if self.cfg.TEST.PRECISE_BN.ENABLED and get_bn_modules(self.model):
             self._update_norm_statistics()
@@ -195,7 +201,7 @@ class TrainingLoop(DefaultTrainer):
         except ValueError as error:
             self.stop_with(error)
         except Exception:  # As on the stock class, a faulty evaluator costs no training.
-            self.save()
+            self.save_run()
             raise
         if self.plan.cfg.SOLVER.PATIENCE and not headline_of(results):
             self.stop_with(ValueError("SOLVER.PATIENCE needs a validation with AP, mIoU or PQ"))
@@ -206,7 +212,8 @@ class TrainingLoop(DefaultTrainer):
         figures |= flatten_results_dict(results)
         finite = {name: value for name, value in figures.items() if math.isfinite(value)}
         self.storage.put_scalars(**finite, smoothing_hint=False)
-        if is_best and comm.is_main_process() and not self.has_hook(hooks.BestCheckpointer):
+        is_projects = self.validation.project_keeps_best or self.has_hook(hooks.BestCheckpointer)
+        if is_best and comm.is_main_process() and not is_projects:
             self.folder.save_best(self.step.weights(), self.card)
 
     def _scores(self) -> tuple[dict[str, Any], dict[str, float]]:
@@ -217,7 +224,15 @@ class TrainingLoop(DefaultTrainer):
             return {}, {}
         model, card, cancelled = self.step.bare_model, self.card, self.signals.received
         with torch.random.fork_rng(devices=[]):  # Training must not depend on its validations.
-            results, card.thresholds = score_sets(model, card, self.datasets, cancelled)
+            try:
+                results, card.thresholds = score_sets(model, card, self.datasets, cancelled)
+            except (ValueError, RuntimeError) as error:
+                if self.plan.splits:
+                    raise
+                # A project's own mapper may give the model an input that ours cannot.
+                logger.warning("There will be no validation without a build_evaluator. %s", error)
+                self.datasets = {}
+                return {}, {}
             if not self.plan.splits:  # The targets of a project's own mapper may be others.
                 return results, {}
             return results, loss_figures(model, card, self.plan.splits.for_losses, cancelled)
@@ -231,17 +246,17 @@ class TrainingLoop(DefaultTrainer):
         with EventStorage():
             update_bn_stats(self.model, iter(loader), self.cfg.TEST.PRECISE_BN.NUM_ITER)
 
-    def save(self) -> None:
+    def save_run(self) -> None:
         """Write a checkpoint that the run can resume from."""
-        self.checkpointer.save(
-            "model_final" if self.finished else f"model_{self.steps_done - 1:07d}"
-        )
+        iteration = self.steps_done - 1
+        name = "model_final" if self.finished else f"model_{iteration:07d}"
+        self.checkpointer.save(name, iteration=iteration)
 
     def stop_with(self, problem: Exception | int) -> NoReturn:
         """Save the run, then raise an error, or for a signal's number, :class:`Interrupted`."""
         note = "Nothing had been trained yet"
         if self.steps_done > self.start_iter:
-            self.save()
+            self.save_run()
             comm.synchronize()
         if self.steps_done:
             note = f"The run is saved at step {self.steps_done}; continue it with --resume"

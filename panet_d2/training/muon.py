@@ -38,7 +38,7 @@ class Muon(torch.optim.AdamW):
         self.momentum = momentum
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def step(self) -> None:  # type: ignore[override]
         every = self.param_groups
         for group in (group for group in every if group.get("orthogonal")):
             for parameter in (p for p in group["params"] if p.grad is not None):

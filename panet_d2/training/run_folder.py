@@ -23,11 +23,13 @@ __all__ = ["RunFolder"]
 
 logger = logging.getLogger(__name__)
 _CONFIG, _METRICS, _CURVES, _BEST = "config.yaml", "metrics.json", "curves.png", "model_best.pth"
-_WRITTEN = ("results.json", "last_checkpoint", "model_final.pth", _CURVES)
+_RESULTS, _WRITTEN = "results.json", ("last_checkpoint", "model_final.pth")
 # What a command also needs for itself. A project that trains in Python may have its own.
-_OF_A_COMMAND = (_CONFIG, LOG, _METRICS, _BEST)
+_OF_A_COMMAND = (_CONFIG, LOG, _METRICS, _BEST, _RESULTS, _CURVES)
 _PERIODIC = re.compile(r"model_(\d{7})\.pth")
-_ANY = re.compile("|".join([*_WRITTEN, _METRICS, _BEST, LOG, _PERIODIC.pattern, r"features-\d+"]))
+_ANY = re.compile(
+    "|".join([*_WRITTEN, *(set(_OF_A_COMMAND) - {_CONFIG}), _PERIODIC.pattern, r"features-\d+"])
+)
 
 
 class RunFolder:
@@ -52,7 +54,9 @@ class RunFolder:
         found = last_checkpoint(self.path)
         # A kill can fall between the first checkpoint and the pointer, and a copy can drop it.
         written = [*sorted(self.path.glob("model_[0-9]*.pth")), *self.path.glob("model_final.pth")]
-        return found if found and found.is_file() else written[-1] if written else found
+        if written and not (found and found.is_file()):
+            return written[-1]
+        return found
 
     def _unrecorded(self, resume: bool) -> list[str]:
         """The files of a run with no record: format 1, a copy without ``.panet``, or stock."""
@@ -71,8 +75,9 @@ class RunFolder:
     def require_free(self, resume: bool, *, for_command: bool = False) -> None:
         """Refuse if anything is in the way of a run."""
         if not resume and any(self.path.glob("model_*.pth")):
+            advice = "Add --resume" if for_command else "Call resume_or_load(resume=True)"
             raise ValueError(
-                f"{self.path} already holds a run. Add --resume to continue it, "
+                f"{self.path} already holds a run. {advice} to continue it, "
                 "or choose another folder"
             )
         names = {*_WRITTEN, *(_OF_A_COMMAND if for_command else ())}
@@ -98,7 +103,7 @@ class RunFolder:
                 self._cut_metrics(steps_done)
             if self._may_write(_CONFIG):
                 self._write(_CONFIG, dump_config(card.cfg))
-                self.output.seal(still_growing=[e for e in self.output.entries() if e != _CONFIG])
+                self._seal(_CONFIG)
                 logger.info("Settings are saved as %s", self.path / _CONFIG)
             self._is_open = True
             try:
@@ -117,6 +122,10 @@ class RunFolder:
         logger.info("%s is yours, so it is not replaced", path)
         return False
 
+    def _seal(self, name: str) -> None:
+        """From now on, the file is somebody else's if it changes."""
+        self.output.seal(still_growing=set(self.output.entries()) - {name})
+
     def _cut_metrics(self, steps_done: int) -> None:
         """In place, since a project's writer may have the file open already."""
         path, kept = self.path / _METRICS, 0
@@ -131,7 +140,8 @@ class RunFolder:
         write_text(self.output.add(name), text)
 
     def write_results(self, results: dict[str, Any]) -> None:
-        self._write("results.json", to_json(results, indent=1))
+        if self._may_write(_RESULTS):
+            self._write(_RESULTS, to_json(results, indent=1))
 
     def metrics(self) -> list[dict[str, float]]:
         path = self.path / _METRICS
@@ -139,8 +149,8 @@ class RunFolder:
         return [json.loads(line) for line in lines if line.endswith("}")]
 
     def draw_curves(self) -> None:
-        if metrics := self.metrics():
-            plot_curves(metrics, self.output.add(_CURVES))
+        if (metrics := self.metrics()) and self._may_write(_CURVES):
+            plot_curves(metrics, self.path / _CURVES)
 
     def save(
         self,
@@ -165,3 +175,4 @@ class RunFolder:
     def save_best(self, weights: dict[str, Tensor], card: ModelCard) -> None:
         if self._may_write(_BEST):
             write_checkpoint(self.path / _BEST, weights, card)
+            self._seal(_BEST)

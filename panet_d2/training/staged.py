@@ -190,11 +190,8 @@ class StagedTrainer(PANetTrainer):
         }
 
     def _store_features(self) -> None:
-        for _ in self._each(
-            (self._stored(i, "features") for i in range(len(self.records))),
-            "features",
-            total=len(self.records),
-        ):
+        stored = (self._stored(image, "features") for image in range(len(self.records)))
+        for _ in self._each(stored, "features", total=len(self.records)):
             pass
 
     def _fetch(self, places: np.ndarray, name: str, scale: float) -> np.ndarray:

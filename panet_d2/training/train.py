@@ -129,7 +129,7 @@ def run_request(
     with on_screen(), run_log() as start_log:
         folder = RunFolder(request.load().OUTPUT_DIR)
         folder.require_free(resume, for_command=True)  # Before the data is read, which is slow.
-        plan = resolve(request, folder.last_checkpoint(), split_like)
+        plan = resolve(request, folder.last_checkpoint() if resume else None, split_like)
         trainer = (StagedTrainer if family_of(plan.cfg).staged else PANetTrainer)(plan)
         trainer.resume_or_load(resume)
         # Not a setting of the plan, or every prediction from the checkpoint would compile too.
@@ -142,14 +142,10 @@ def run_request(
         with unexpected_results(plan.cfg):
             trainer.train()
         summary = _summary(folder, trainer.state_dict())
-        note = ""
-        if summary["best_step"] not in (0, summary["steps"]):
-            note = "; the best was step {best_step}, which scored {best_score:.1f}".format(
-                **summary
-            )
-        logger.info(
-            "Done after %d steps%s. The model is in %s", summary["steps"], note, folder.path
-        )
+        steps, best_step, note = summary["steps"], summary["best_step"], ""
+        if best_step not in (0, steps):
+            note = f"; the best was step {best_step}, which scored {summary['best_score']:.1f}"
+        logger.info("Done after %d steps%s. The model is in %s", steps, note, folder.path)
         return summary
 
 

@@ -1,6 +1,7 @@
 """The trainer behind the commands, and a base class in the place of ``DefaultTrainer``."""
 
 import dataclasses
+import inspect
 import logging
 from collections.abc import Iterable
 from typing import Any
@@ -18,7 +19,7 @@ from ..compat import quiet_iopath
 from ..data.dataset import Dataset
 from ..evaluation.data_record import validation_sets
 from ..evaluation.evaluate import training_classes
-from ..inference.build import build_model, card_for
+from ..inference.build import build_model, card_for, other_packages
 from ..messages import on_screen
 from ..modeling.families import find_family
 from ..plan.plan import Plan, read_start
@@ -54,12 +55,13 @@ class PANetTrainer(TrainingLoop):
         TrainerBase.__init__(self)
         quiet_iopath()
         if isinstance(cfg, Plan):
-            self.plan, self.cfg = cfg, cfg.cfg
+            self.plan, self.cfg, self.for_command = cfg, cfg.cfg, True
         else:
             if not logging.getLogger("detectron2").isEnabledFor(logging.INFO):
                 setup_logger()
             self.cfg = self.auto_scale_workers(cfg, comm.get_world_size())
             last = RunFolder(cfg.OUTPUT_DIR).last_checkpoint()
+            last = last if last and last.is_file() else None
             with on_screen():
                 own_loader = self.overrides("build_train_loader")
                 self.plan = plan_for_trainer(self.cfg, last, own_loader=own_loader)
@@ -83,7 +85,8 @@ class PANetTrainer(TrainingLoop):
         if comm.get_world_size() > 1:
             model = DistributedDataParallel(model, broadcast_buffers=False)
         self._trainer = self.step = TrainingStep(settled, model, optimizer, loader)
-        self._as_built: str | None = _fingerprint(model)
+        # A project's build_model may have loaded weights, which train() must then leave alone.
+        self._as_built = None if self.overrides("build_model") else _fingerprint(model)
         self.scheduler = self.build_lr_scheduler(self.cfg, optimizer)
         self.checkpointer = RunCheckpointer(self)
         self.register_hooks(self.build_hooks())
@@ -91,6 +94,24 @@ class PANetTrainer(TrainingLoop):
     def _check_plan(self) -> None:
         if (family := find_family(self.plan.cfg)) and family.staged:
             raise ValueError(f"A {family.name} model trains in stages: use panet_d2.StagedTrainer")
+        datasets = self.plan.cfg.DATASETS
+        own_scoring = self.overrides("build_evaluator", "build_test_loader")
+        if own_scoring and datasets.HOLDOUT and not datasets.TEST:
+            raise ValueError(
+                "Your evaluator and test loader get the sets of DATASETS.TEST, so nothing would "
+                "score DATASETS.HOLDOUT. Name a test set, or set DATASETS.HOLDOUT 0"
+            )
+
+    def register_hooks(self, hooks: list[HookBase | None]) -> None:
+        self._require_plan()
+        super().register_hooks(hooks)
+
+    def _require_plan(self) -> None:
+        if not hasattr(self, "plan"):
+            raise TypeError(
+                f"{type(self).__name__}.__init__ must call super().__init__(cfg), which "
+                "PANetTrainer needs. Build your own parts in build_model, build_optimizer and so on"
+            )
 
     def _readable_test_sets(self) -> dict[str, Dataset]:
         """For a project with its own loader and no evaluator."""
@@ -105,8 +126,8 @@ class PANetTrainer(TrainingLoop):
     @classmethod
     def overrides(cls, *methods: str) -> bool:
         """Whether a subclass has its own version of any of these."""
-        subclasses = cls.__mro__[: cls.__mro__.index(PANetTrainer)]
-        return any(name in vars(subclass) for subclass in subclasses for name in methods)
+        find = inspect.getattr_static
+        return any(find(cls, name) is not find(PANetTrainer, name) for name in methods)
 
     def scores_itself(self) -> bool:
         own = self.overrides("test", "build_evaluator", "build_test_loader")
@@ -130,11 +151,11 @@ class PANetTrainer(TrainingLoop):
     def build_train_loader(cls, cfg: CfgNode) -> Iterable:
         complete = project_config(cfg)
         splits = readable_splits(complete, RunFolder(cfg.OUTPUT_DIR).card())
-        return (
-            TrainingBatches(complete, splits.learnt_from)
-            if splits
-            else super().build_train_loader(cfg)
-        )
+        if not splits:
+            return super().build_train_loader(cfg)
+        if complete.SEED < 0:
+            complete.SEED = int(comm.shared_random_seed())
+        return TrainingBatches(complete, splits.learnt_from)
 
     @classmethod
     def test(cls, cfg: CfgNode, model: nn.Module, evaluators: Any = None) -> dict[str, Any]:
@@ -143,15 +164,17 @@ class PANetTrainer(TrainingLoop):
         if own or not find_family(cfg):
             return super().test(cfg, model, evaluators)
         complete = project_config(cfg)
-        datasets = validation_sets(complete, RunFolder(cfg.OUTPUT_DIR).card())
-        card = card_for(complete, training_classes(complete))
-        return score_sets(model, card, datasets)[0] if datasets else {}
+        with on_screen():
+            datasets = validation_sets(complete, RunFolder(cfg.OUTPUT_DIR).card())
+            card = card_for(complete, training_classes(complete))
+            return score_sets(model, card, datasets)[0] if datasets else {}
 
-    def build_hooks(self) -> list[HookBase]:
+    def build_hooks(self) -> list[HookBase | None]:
+        self._require_plan()
         return [
             hooks.IterationTimer(),
             Rate(),
-            Scoring(self.cfg.TEST.EVAL_PERIOD),
+            Scoring(self.cfg.TEST.EVAL_PERIOD, self.cfg.SOLVER.CHECKPOINT_PERIOD),
             Saving(self.checkpointer, self.cfg.SOLVER.CHECKPOINT_PERIOD),
             Writing(),
         ]
@@ -181,27 +204,39 @@ class PANetTrainer(TrainingLoop):
         self.checkpointer.load(path)
         if not self.resumed:
             raise ValueError(f"{path} has no training state; start from it with MODEL.WEIGHTS")
-        edited = any(edit.startswith("validation") for edit in self.data_edits)
-        if edited if earlier and earlier.data else "DATASETS.TEST" in changes:
+        if earlier and earlier.data:
+            other_data = any(edit.startswith("validation") for edit in self.data_edits)
+        else:
+            other_data = "DATASETS.TEST" in changes
+        if other_data:
             logger.warning("Scores on other data do not compare, so the best one is forgotten")
-            self.validation = Validation()
+            self.validation = Validation(project_keeps_best=self.validation.project_keeps_best)
         logger.info(
             "Resuming from %s, with %d of %d steps done", path, self.steps_done, self.max_iter
         )
 
     def load_weights(self, name: str, *, exactly: bool) -> bool:
-        """Returns False for a model of no known family, which detectron2 must load."""
-        self._as_built, planned = None, self.plan.start.checkpoint
-        # The plan has read it already, but a project may load the same path later, once rewritten.
-        is_planned = planned and name == planned.path and not self.steps_done
-        checkpoint = planned if is_planned else read_start(self.plan.cfg, name)
-        if checkpoint and exactly:
-            load_exactly(self.step.bare_model, checkpoint)
-        elif checkpoint:
-            load_for_training(self.step.bare_model, checkpoint, self.card)
-            if self.plan.splits:
-                warn_of_seen_images(checkpoint, self.plan.splits)
-        return bool(checkpoint or not name)
+        """Returns False for a model that we do not know, which detectron2 must load."""
+        self._as_built, checkpoint = None, self.plan.start.release()
+        if not (checkpoint and checkpoint.path == name):
+            checkpoint = read_start(self.plan.cfg, name)
+        if not checkpoint:
+            return not name
+        model = self.step.bare_model
+        if exactly:
+            load_exactly(model, checkpoint)
+            return True
+        try:
+            load_for_training(model, checkpoint, self.card)
+        except ValueError as error:
+            # No pretrained file can hold the layers that a project has added to a backbone.
+            if self.for_command or not other_packages(getattr(model, "backbone", model)):
+                raise
+            logger.warning("%s\nThe backbone is your own, so what fits is loaded", error)
+            return False
+        if self.plan.splits:
+            warn_of_seen_images(checkpoint, self.plan.splits)
+        return True
 
     def train(self) -> dict[str, Any]:
         """Train to the end, and return the last validation's results."""

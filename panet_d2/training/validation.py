@@ -29,6 +29,7 @@ class Validation:
     Attributes:
         step, results: of the latest validation.
         stale: the validations since the best one.
+        project_keeps_best: a project's own code writes ``model_best.pth``, by its own measure.
     """
 
     step: int = 0
@@ -36,6 +37,7 @@ class Validation:
     best: float = -1.0
     best_step: int = 0
     stale: int = 0
+    project_keeps_best: bool = False
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -26,7 +26,6 @@ __all__ = [
     "FORMAT_VERSION",
     "Checkpoint",
     "ModelCard",
-    "find_checkpoint",
     "last_checkpoint",
     "read_checkpoint",
     "write_checkpoint",

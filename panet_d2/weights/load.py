@@ -142,7 +142,7 @@ def load_for_training(
     )
     pattern = family_of(card.cfg).per_class_layers if card else ""
     per_class = [key for key in match.found if pattern and re.search(pattern, key)]
-    if card and (known := class_names(checkpoint)) and known != card.classes:
+    if card and (known := class_names(checkpoint)) and _go_by_name(checkpoint, known, card.classes):
         _keep_rows(match, per_class, known, card.classes)
     fresh = match.resized()
     for key in fresh:
@@ -152,6 +152,16 @@ def load_for_training(
         logger.warning("This model has no place for some of %s: %s", checkpoint.path, _listed(lost))
     if (fresh or match.missing) and any(not key.startswith(backbone) for key in match.found):
         logger.info("These layers start fresh: %s", _listed(fresh + match.missing))
+
+
+def _go_by_name(checkpoint: Checkpoint, known: list[str], classes: list[str]) -> bool:
+    """If the counts agree and the names prove nothing, rows stay in place, as in detectron2."""
+    if len(known) != len(classes):
+        return True
+    if not checkpoint.card:  # COCO's names are a guess, and 80 is also detectron2's default.
+        return known != classes and set(known) == set(classes)
+    numbers = [str(index) for index in range(len(classes))]
+    return known != classes and numbers not in (known, classes)
 
 
 def _fit_first_layer(match: _Match, backbone: str) -> None:

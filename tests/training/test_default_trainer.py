@@ -1,90 +1,34 @@
 """One project, on detectron2's ``DefaultTrainer`` and on ``PANetTrainer``."""
 
-import json
-import os
 from typing import ClassVar
 
 import cv2
 import numpy as np
 import pytest
 import torch
-from detectron2 import model_zoo
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import get_cfg
 from detectron2.data import (
     DatasetCatalog,
     DatasetMapper,
-    MetadataCatalog,
     build_detection_test_loader,
     build_detection_train_loader,
 )
 from detectron2.data import detection_utils as utils
 from detectron2.data import transforms as T
-from detectron2.data.datasets import register_coco_instances
 from detectron2.data.samplers import TrainingSampler
 from detectron2.engine import DefaultPredictor, DefaultTrainer, HookBase, hooks
-from detectron2.evaluation import COCOEvaluator, DatasetEvaluator
-from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNNWithTTA
+from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.projects import deeplab, point_rend
 from detectron2.utils.events import EventWriter
-from helpers import DEVICE, TINY, edit_coco, pairs, tiny_config
+from helpers import DEVICE, TINY, edit_coco, tiny_config
+from projects import Counter, Evaluating, mine, project, rows, run  # noqa: F401
 
 from panet_d2 import PANetTrainer, Predictor, add_panet_config, load_config, read_dataset
 from panet_d2.config import find_config
 from panet_d2.data.semantic import as_task, label_map
 
 BASES = [DefaultTrainer, PANetTrainer]
-STOCK = {key: value for key, value in TINY.items() if "PANET" not in key and value != ""}
-STOCK |= {"DATALOADER.NUM_WORKERS": 0, "SOLVER.IMS_PER_BATCH": 2, "MODEL.DEVICE": DEVICE}
-STOCK |= {"INPUT.MASK_FORMAT": "bitmask", "SOLVER.CHECKPOINT_PERIOD": 2, "TEST.EVAL_PERIOD": 2}
-
-
-@pytest.fixture(autouse=True)
-def mine(data):
-    """The data, registered as a project does it."""
-    register_coco_instances("mine", {}, str(data / "annotations.json"), str(data))
-    yield
-    DatasetCatalog.remove("mine")
-    MetadataCatalog.remove("mine")
-
-
-def project(folder, settings=None, add_keys=lambda cfg: None):
-    """A stock Mask R-CNN's config, which has none of this package's keys."""
-    cfg = get_cfg()
-    add_keys(cfg)
-    zoo = model_zoo.get_config_file("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml")
-    cfg.merge_from_file(zoo)
-    cfg.merge_from_list(pairs(STOCK | {"OUTPUT_DIR": folder} | (settings or {})))
-    cfg.MODEL.WEIGHTS, cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = "", ("mine",), ("mine",)
-    cfg.SOLVER.STEPS = (3,)
-    folder.mkdir(exist_ok=True)
-    cfg.freeze()
-    return cfg
-
-
-def run(kind, cfg, resume=False):
-    torch.manual_seed(0)
-    np.random.seed(0)
-    trainer = kind(cfg)
-    trainer.resume_or_load(resume)
-    trainer.train()
-    return trainer
-
-
-def rows(cfg):
-    with open(os.path.join(cfg.OUTPUT_DIR, "metrics.json")) as file:
-        return [json.loads(line) for line in file]
-
-
-class Counter(DatasetEvaluator):
-    def reset(self):
-        self.images = 0
-
-    def process(self, inputs, outputs):
-        self.images += sum(item.get("marked", False) for item in inputs)
-
-    def evaluate(self):
-        return {"mine": {"images": np.float64(self.images)}}
 
 
 class Watcher(HookBase):
@@ -223,21 +167,6 @@ def test_a_stock_runs_momentum_carries_over_and_its_checkpoints_stay(panet, data
     done = panet("train", "--resume", "--output", tmp_path, "SOLVER.MAX_ITER", 6)
     assert "with 4 of 6 steps done" in done.err and done.status == 0, done.err
     assert len(list(tmp_path.glob("model_000000[0-3].pth"))) == 4
-
-
-class Evaluating:
-    """The shape of the trainer in detectron2's tools/train_net.py."""
-
-    @classmethod
-    def build_evaluator(cls, cfg, name, folder="inference"):
-        return COCOEvaluator(name, output_dir=os.path.join(cfg.OUTPUT_DIR, folder))
-
-    @classmethod
-    def test_with_tta(cls, cfg, model):
-        found = cls.test(
-            cfg, GeneralizedRCNNWithTTA(cfg, model), cls.build_evaluator(cfg, "mine", "tta")
-        )
-        return {f"{task}_TTA": scores for task, scores in found.items()}
 
 
 @pytest.mark.parametrize("base", BASES)

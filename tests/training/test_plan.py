@@ -2,9 +2,10 @@
 
 import pickle
 
+import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SMALL_VIT, TINY, child_config, pairs
+from helpers import ROOT, SMALL_VIT, TINY, child_config, edit_coco, pairs
 
 import panet_d2
 from panet_d2 import Predictor, load_config
@@ -140,3 +141,40 @@ def test_a_users_file_among_the_shipped_ones_is_the_users(monkeypatch):
 def test_an_option_and_a_setting_may_not_disagree(panet, shapes, tmp_path):
     done = panet("train", "--data", shapes, "--output", tmp_path, *pairs({"OUTPUT_DIR": "other"}))
     assert done.status == 2 and "OUTPUT_DIR is given both" in done.err
+
+
+def test_a_chosen_default_stays_chosen_in_the_runs_own_config(data, tmp_path):
+    """Resuming and ``panet compare`` both go through that file."""
+    edit_coco(data, lambda content: content["categories"][0].update(name="left_hand"))
+    chosen = {"INPUT.RANDOM_FLIP": "horizontal", "MODEL.ROI_HEADS.NUM_CLASSES": 80}
+    first = resolve(Request("quick/panet", SMALL | chosen | {"DATASETS.TRAIN": data}))
+    (tmp_path / "config.yaml").write_text(dump_config(first.cfg))
+    again = resolve(Request(tmp_path / "config.yaml"))
+    assert {key: again.cfg.value(key) for key in chosen} == chosen
+
+
+def test_a_key_that_another_one_switches_off_is_named(planned, caplog):
+    planned(SMALL | {"SOLVER.NESTEROV": True, "INPUT.CROP.SIZE": [0.5, 0.5]})
+    assert [message for message in caplog.messages if "no effect" in message] == [
+        "INPUT.CROP.SIZE has no effect, since INPUT.CROP.ENABLED is False",
+        "SOLVER.NESTEROV has no effect, since SOLVER.OPTIMIZER is AdamW",
+    ]
+
+
+def test_settings_as_a_notebook_gives_them():
+    cfg = load_config("quick/panet", {"SOLVER": {"BASE_LR": np.float64(0.5), "MAX_ITER": 1e3}})
+    assert repr((cfg.SOLVER.BASE_LR, cfg.SOLVER.MAX_ITER)) == "(0.5, 1000)"
+    assert load_config("quick/panet", "SOLVER.MAX_ITER 7 DATASETS.TEST None").DATASETS.TEST == ()
+    with pytest.raises(ValueError, match=r"SOLVER\.BASE_LR takes a value like"):
+        load_config("quick/panet", {"SOLVER.BASE_LR": None})
+
+
+def test_a_lazy_config_takes_epochs_and_refuses_a_wrong_value_from_python(shapes):
+    cfg = load_config(LAZY, ["MODEL.WEIGHTS=", "model.backbone.bottom_up.stages.norm=GN"])
+    request = Request(cfg, {"DATASETS.TRAIN": shapes, "DATASETS.TEST": shapes}, epochs=8)
+    assert resolve(request).cfg.SOLVER.MAX_ITER == 2
+    cfg.SOLVER.OPTIMIZER = "AdamW"
+    with pytest.raises(ValueError, match=r"SOLVER\.OPTIMIZER would have no effect"):
+        resolve(request)
+    with pytest.raises(ValueError, match="nrom"):
+        panet_d2.PANetTrainer.build_model(load_config(LAZY, ["model.backbone.nrom=GN"]))
