@@ -55,7 +55,11 @@ _BUILT = {
     "lr_multiplier": r"SOLVER\.(LR_SCHEDULER|WARMUP|STEPS|GAMMA|POLY|BASE_LR_END|RESCALE|NUM_DEC)",
     "dataloader.train.mapper.augmentations": r"INPUT\.(\w+_SIZE_TRAIN|CROP|RANDOM_FLIP)",
 }
-_LOADER_ARGUMENTS = {"_target_", "dataset", "mapper"}
+# What detectron2's own files have in these nodes, besides the above.
+_STOCK_ENTRIES = {
+    "dataloader.train": {"_target_", "dataset", "mapper"},
+    "train": {"amp", "checkpointer", "ddp", "log_period"},
+}
 
 
 @contextmanager
@@ -73,8 +77,15 @@ def read_lazy(path: Path, cfg: Config) -> dict[str, Any]:
         lazy = LazyConfig.load(str(path))
     if "model" not in lazy:
         raise ValueError(f"{path} defines no `model`")
-    for name in set(OmegaConf.select(lazy, "dataloader.train") or ()) - _LOADER_ARGUMENTS:
-        _require_used(f"dataloader.train.{name}")
+    for node, stock in _STOCK_ENTRIES.items():
+        for name in set(OmegaConf.select(lazy, node) or ()) - stock:
+            _require_used(f"{node}.{name}")
+    steps = OmegaConf.select(lazy, "dataloader.test.mapper.augmentations") or []
+    if steps and (len(steps) > 1 or "short_edge_length" not in dir(steps[0])):
+        raise ValueError(
+            "The LazyConfig's dataloader.test.mapper.augmentations would have no effect here, "
+            "unless it is a single ResizeShortestEdge"
+        )
     notes_of(cfg)["lazy"] = lazy
     return _values(lazy) | {"MODEL.META_ARCHITECTURE": _ARCHITECTURE}
 

@@ -61,7 +61,8 @@ def as_config(cfg: CfgNode, *, project: bool = False) -> Config:
     add_panet_config(twin)
     defaults = _defaults()
     for key, value in list(flatten(twin)):
-        regular = _regular(plain(value), defaults.get(key))
+        # A project may have a key of the same name as one of ours, for a value of another kind.
+        regular = _regular(plain(value), None if key in DEFAULTS else defaults.get(key))
         if repr(regular) != repr(value):
             twin.put(key, regular, PYTHON)
     if not isinstance(cfg, Config):

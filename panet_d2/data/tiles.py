@@ -21,6 +21,7 @@ Window = tuple[int, int, int, int]
 _BACKGROUND_TILES = 0.25  # for each tile with objects
 # A cut object stays if this share of it is in view, or if it fills this share of the tile.
 _LEAST_OF_OBJECT, _LEAST_OF_TILE = 0.2, 0.01
+_SAME_IN_A_TILE = ("category_id", "bbox_mode", "iscrowd")
 _TRIES = 10  # places tried for each tile of background
 
 
@@ -104,17 +105,11 @@ def _inside(annotation: Annotation, record: Record, window: Window) -> Annotatio
     left, top, right, bottom = annotation["bbox"]
     if right <= x0 or bottom <= y0 or left >= x1 or top >= y1:
         return None
-    piece: Any = {key: annotation[key] for key in ("category_id", "bbox_mode", "iscrowd")}  # type: ignore[literal-required]
-    piece["bbox"] = [
-        max(left, x0) - x0,
-        max(top, y0) - y0,
-        min(right, x1) - x0,
-        min(bottom, y1) - y0,
-    ]
-    whole, mask = (
-        left >= x0 and top >= y0 and right <= x1 and bottom <= y1,
-        annotation.get("segmentation"),
-    )
+    whole = left >= x0 and top >= y0 and right <= x1 and bottom <= y1
+    piece: Any = {key: value for key, value in annotation.items() if key in _SAME_IN_A_TILE}
+    shown = max(left, x0), max(top, y0), min(right, x1), min(bottom, y1)
+    piece["bbox"] = [edge - origin for edge, origin in zip(shown, (x0, y0, x0, y0), strict=True)]
+    mask = annotation.get("segmentation")
     if whole and isinstance(mask, list):
         piece["segmentation"] = [(np.reshape(p, (-1, 2)) - [x0, y0]).ravel().tolist() for p in mask]
     elif mask is not None:

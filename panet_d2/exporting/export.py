@@ -76,10 +76,8 @@ def export(
             network, card = load_model(source, overrides, cfg=cfg, adapt=_make_plain)
             graph = as_graph(network, card.cfg, mask_grids=mask_grids).eval()
             exported = (write_onnx if format == "onnx" else write_torchscript)(graph, card, draft)
-            images = (
-                [read_record_image(record) for record in dataset.records[:2]] if dataset else []
-            )
-            verify(exported, network, card.cfg, images)
+            samples = dataset.records[:2] if dataset else []
+            verify(exported, network, card.cfg, [read_record_image(record) for record in samples])
             if dataset and int8:
                 _to_int8(draft, dataset, joined(held_out, "val") if held_out else dataset)
         names = ", ".join(graph.output_names)

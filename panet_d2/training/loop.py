@@ -133,7 +133,8 @@ class TrainingLoop(DefaultTrainer):
         self._log_period = 1 if watched or self.cfg.MODEL.DEVICE == "cpu" else WRITE_PERIOD
         self._last_eval_results = self.validation.results
         super().before_train()
-        if self.plan.start.inherits and not self.steps_done and self.datasets and self.plan.splits:
+        ours_to_score = self.datasets and self.plan.splits and not self.scores_itself()
+        if self.plan.start.inherits and not self.steps_done and ours_to_score:
             with torch.random.fork_rng(devices=[]):
                 start = score_sets(self.step.bare_model, self.card, self.datasets)[0]
             logger.info("Step 0: %s %.1f", *headline_of(start) or ("", math.nan))

@@ -25,6 +25,7 @@ _UNUSED = re.compile(
 _NEW_PARTS = re.compile(r"\.(pan_path|fc_branch)\.|_pooler\.gates$")
 # No pretrained file holds a deformable convolution's offsets, or a transformer's pyramid.
 _NEW_IN_BACKBONE = re.compile(r"_offset|\.pyramid\.")
+_RESNET_STAGE = re.compile(r"\bres[2-5]\.")
 _RAMP = ".ramp.progress"
 
 
@@ -135,6 +136,7 @@ def load_for_training(
     # in it are all the backbone's, whatever they are called.
     whole_model = any(key.startswith("backbone.") for key in checkpoint.weights)
     dropped = [key for key in match.unused if whole_model and not key.startswith(backbone)]
+    dropped += _of_absent_stages(match, set(match.unused) - set(dropped))
     match.refuse(
         [k for k in match.missing if k.startswith(backbone) and not _NEW_IN_BACKBONE.search(k)],
         [key for key in match.unused if key not in dropped],
@@ -152,6 +154,12 @@ def load_for_training(
         logger.warning("This model has no place for some of %s: %s", checkpoint.path, _listed(lost))
     if (fresh or match.missing) and any(not key.startswith(backbone) for key in match.found):
         logger.info("These layers start fresh: %s", _listed(fresh + match.missing))
+
+
+def _of_absent_stages(match: _Match, keys: set[str]) -> list[str]:
+    """detectron2 builds a ResNet only as far as the last stage that something reads."""
+    built = {stage for key in match.own for stage in _RESNET_STAGE.findall(key)}
+    return sorted(key for key in keys if built and set(_RESNET_STAGE.findall(key)) - built)
 
 
 def _go_by_name(checkpoint: Checkpoint, known: list[str], classes: list[str]) -> bool:

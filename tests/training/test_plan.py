@@ -178,3 +178,16 @@ def test_a_lazy_config_takes_epochs_and_refuses_a_wrong_value_from_python(shapes
         resolve(request)
     with pytest.raises(ValueError, match="nrom"):
         panet_d2.PANetTrainer.build_model(load_config(LAZY, ["model.backbone.nrom=GN"]))
+
+
+@pytest.mark.parametrize(
+    ("line", "place"),
+    [
+        ("train.clip_grad = 0.1", "train.clip_grad"),
+        ("dataloader.test.mapper.augmentations = [dict(shape=9)]", "mapper.augmentations"),
+    ],
+)
+def test_a_lazy_file_is_refused_for_what_would_be_ignored(line, place, tmp_path):
+    (tmp_path / "mine.py").write_text(f"{LAZY.read_text()}\n{line}")
+    with pytest.raises(ValueError, match=f"{place} would have no effect"):
+        load_config(tmp_path / "mine.py")

@@ -233,3 +233,15 @@ def test_what_cannot_work_is_refused(shapes, tmp_path):
 def test_an_evaluator_is_found_in_a_later_base_class():
     stock = type("Stock", (Evaluating, DefaultTrainer), {})
     assert type("Both", (PANetTrainer, stock), {}).overrides("build_evaluator")
+
+
+def test_a_backbone_without_its_last_stage_takes_the_whole_ones_weights(tmp_path):
+    cfg = editable(tmp_path, {"MODEL.BACKBONE.NAME": "build_resnet_backbone"})
+    cfg.MODEL.RPN.IN_FEATURES = cfg.MODEL.ROI_HEADS.IN_FEATURES = ["res4"]
+    cfg.MODEL.ANCHOR_GENERATOR.SIZES = [[32]]
+    whole = build_model(cfg).backbone.state_dict()
+    torch.save({"model": whole, "matching_heuristics": True}, tmp_path / "start.pth")
+    cfg.MODEL.RESNETS.OUT_FEATURES, cfg.MODEL.WEIGHTS = ["res4"], str(tmp_path / "start.pth")
+    trainer = PANetTrainer(cfg)
+    trainer.resume_or_load(resume=False)
+    assert torch.equal(trainer.model.backbone.stem.conv1.weight, whole["stem.conv1.weight"])
