@@ -149,7 +149,9 @@ def test_a_stock_checkpoint_with_a_numpy_score_needs_only_its_config(
         trained, tmp_path, lambda c: (c.pop("panet_d2"), c.update(best=np.float64(1)))
     )
     assert "--config" in panet("eval", path, "--data", shapes).err
-    assert (
-        panet("eval", path, "--data", shapes, "--config", config_file).out
-        == panet("eval", trained, "--data", shapes).out
+    words = ["--data", shapes, "--threshold", 0.5]  # Only the card has validation's thresholds.
+    bare, whole = (
+        panet("eval", path, *words, "--config", config_file),
+        panet("eval", trained, *words),
     )
+    assert bare.status == 0 and bare.out == whole.out
