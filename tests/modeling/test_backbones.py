@@ -11,7 +11,7 @@ from panet_d2.inference.build import build_model
 from panet_d2.modeling.backbone.timm import TimmBackbone, create_network
 from panet_d2.modeling.backbone.vit import Standardize, ViTBackbone
 from panet_d2.modeling.upgrade import without_panet
-from panet_d2.training.step import build_optimizer
+from panet_d2.training.optimizer import build_optimizer
 
 SHRUNK = {"depth": 4, "embed_dim": 32, "num_heads": 2}
 
