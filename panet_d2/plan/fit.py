@@ -22,6 +22,7 @@ __all__ = [
     "fit_class_count",
     "fit_to_data",
     "fit_to_sizes",
+    "follow_amp_switch",
     "frozen_at_random",
     "warn_of_idle_keys",
 ]
@@ -109,6 +110,11 @@ def check_solver(cfg: Config) -> None:
             f"SOLVER.IMS_PER_BATCH {solver.IMS_PER_BATCH} does not divide among {workers} "
             f"processes and SOLVER.ACCUMULATION_STEPS {solver.ACCUMULATION_STEPS}"
         )
+
+
+def follow_amp_switch(cfg: Config) -> None:
+    if cfg.is_users("SOLVER.AMP.ENABLED") and not cfg.SOLVER.AMP.ENABLED:
+        choose(cfg, {"SPEED.PRECISION": "float32"}, "SOLVER.AMP.ENABLED is off")
 
 
 def warn_of_idle_keys(cfg: Config) -> None:

@@ -20,7 +20,7 @@ from ..modeling.families import find_family
 from ..weights.checkpoint import Checkpoint, ModelCard, read_checkpoint
 from ..weights.classifier import read_classifier
 from ..weights.settings import input_settings, is_detector, source_settings
-from .fit import check_solver, fit_class_count, fit_to_data
+from .fit import check_solver, fit_class_count, fit_to_data, follow_amp_switch
 
 __all__ = ["Plan", "Start", "fit_model", "make_paths_absolute", "make_plan", "read_start"]
 
@@ -135,8 +135,7 @@ def make_plan(
     check_solver(cfg)
     if is_lazy(cfg):  # An assignment in Python has passed no check yet.
         refuse_unused(key for key in cfg.users_keys() if cfg.origin(key) == PYTHON)
-    if cfg.is_users("SOLVER.AMP.ENABLED") and not cfg.SOLVER.AMP.ENABLED:
-        choose(cfg, {"SPEED.PRECISION": "float32"}, "SOLVER.AMP.ENABLED is off")
+    follow_amp_switch(cfg)
     if cfg.SEED < 0 and splits:
         drawn = comm.all_gather(int(torch.randint(2**31, ())))[0]
         earlier = start.run_card.cfg.SEED if start.run_card else -1

@@ -56,6 +56,9 @@ class TrainingLoop(DefaultTrainer):
     step: TrainingStep
     datasets: dict[str, Dataset]  # for validation
     validation: Validation
+    iter: int
+    start_iter: int
+    _last_eval_results: dict[str, Any]
     steps_done = 0
     seconds = 0.0  # spent on training steps
     resumed = False
@@ -203,6 +206,8 @@ class TrainingLoop(DefaultTrainer):
             self.stop_with(error)
         except Exception:  # As on the stock class, a faulty evaluator costs no training.
             self.save_run()
+            # An EvalHook would take the run for finished, and wait for the other processes.
+            self.iter = min(self.iter, self.max_iter - 2)
             raise
         if self.plan.cfg.SOLVER.PATIENCE and not headline_of(results):
             self.stop_with(ValueError("SOLVER.PATIENCE needs a validation with AP, mIoU or PQ"))

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 from detectron2.engine import DefaultTrainer, TrainerBase
+from detectron2.engine.hooks import LRScheduler
 from detectron2.solver import LRMultiplier
 
 from .hooks import Rate
@@ -16,7 +17,9 @@ logger = logging.getLogger(__name__)
 
 
 def state_of(trainer: Any) -> dict[str, Any]:
+    trainer.step.optimizer = trainer.optimizer  # A project may have replaced ``_trainer``.
     return TrainerBase.state_dict(trainer) | {
+        "rates": [group["lr"] for group in trainer.optimizer.param_groups],
         "iteration": trainer.steps_done - 1,
         "steps_done": trainer.steps_done,
         "seconds": trainer.seconds,
@@ -30,10 +33,16 @@ def load_state(trainer: Any, state: dict[str, Any]) -> None:
     """Call it once the model has the weights that go with the state."""
     if "steps_done" not in state:
         state = _from_stock(trainer, state)
+    trainer.step.optimizer = trainer.optimizer
     trainer.step.load_state_dict(state["step"])
     trainer.start_iter = trainer.steps_done = state["steps_done"]
     trainer.seconds, trainer.validation = state["seconds"], Validation(**state["validation"])
-    _replay_schedule(trainer)
+    groups = trainer.optimizer.param_groups
+    if trainer.has_hook(LRScheduler):
+        _replay_schedule(trainer)
+    elif len(rates := state.get("rates", ())) == len(groups):  # The project sets them by itself.
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
     hooks = {"iteration": trainer.steps_done - 1, "hooks": state.get("hooks", {})}
     TrainerBase.load_state_dict(trainer, hooks)
 
@@ -45,6 +54,7 @@ def _from_stock(trainer: Any, state: dict[str, Any]) -> dict[str, Any]:
     return {
         "steps_done": state["iteration"] + 1,
         "seconds": 0.0,
+        "rates": [group["lr"] for group in step.get("optimizer", {}).get("param_groups", ())],
         "validation": {"step": state["iteration"] + 1},  # None is owed for that step.
         "hooks": hooks,
         "step": {

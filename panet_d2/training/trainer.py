@@ -22,6 +22,7 @@ from ..evaluation.evaluate import training_classes
 from ..inference.build import build_model, card_for, other_packages
 from ..messages import on_screen
 from ..modeling.families import find_family
+from ..plan.fit import follow_amp_switch
 from ..plan.plan import Plan, read_start
 from ..plan.project import plan_for_trainer, project_config, readable_splits
 from ..plan.resuming import changed_settings, data_edits, warn_of_seen_images
@@ -164,6 +165,7 @@ class PANetTrainer(TrainingLoop):
         if own or not find_family(cfg):
             return super().test(cfg, model, evaluators)
         complete = project_config(cfg)
+        follow_amp_switch(complete)
         with on_screen():
             datasets = validation_sets(complete, RunFolder(cfg.OUTPUT_DIR).card())
             card = card_for(complete, training_classes(complete))

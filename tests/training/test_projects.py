@@ -10,7 +10,7 @@ import pytest
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.data import DatasetMapper, build_detection_test_loader, build_detection_train_loader
-from detectron2.engine import DefaultTrainer, HookBase, default_setup
+from detectron2.engine import DefaultTrainer, HookBase, SimpleTrainer, default_setup, hooks
 from detectron2.modeling import build_model
 from projects import Counter, Evaluating, mine, project, rows, run  # noqa: F401
 
@@ -245,3 +245,45 @@ def test_a_backbone_without_its_last_stage_takes_the_whole_ones_weights(tmp_path
     trainer = PANetTrainer(cfg)
     trainer.resume_or_load(resume=False)
     assert torch.equal(trainer.model.backbone.stem.conv1.weight, whole["stem.conv1.weight"])
+
+
+def test_an_inner_trainer_and_a_rate_of_its_own_resume(tmp_path):
+    class Plateau(HookBase):
+        def after_step(self):
+            self.trainer.scheduler.step(1.0)
+
+    class Trainer(PANetTrainer):
+        def __init__(self, cfg):
+            super().__init__(cfg)
+            optimizer = torch.optim.SGD(self.model.parameters(), 1e-4, momentum=0.9)
+            self._trainer = SimpleTrainer(self.model, self.data_loader, optimizer)
+            self.scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+
+        def build_hooks(self):
+            listed = super().build_hooks()
+            return [Plateau() if isinstance(hook, hooks.LRScheduler) else hook for hook in listed]
+
+    cfg = editable(tmp_path)
+    cfg.DATASETS.TEST = ()
+    first, again = run(Trainer, cfg), Trainer(cfg)
+    again.resume_or_load()
+    assert again.optimizer.param_groups[0]["lr"] == pytest.approx(1e-5)
+    ours, theirs = (t.optimizer.state[t.model.get_parameter(SCORES)] for t in (first, again))
+    assert torch.equal(ours["momentum_buffer"], theirs["momentum_buffer"])
+
+
+def test_scoring_by_hand_has_the_precision_of_validation(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "panet_d2.training.trainer.score_sets", lambda _, card, sets: [card.cfg.SPEED.PRECISION]
+    )
+    assert PANetTrainer.test(editable(tmp_path), None) == "float32"
+
+
+def test_no_further_evaluation_follows_one_that_failed(tmp_path):
+    """With several processes, the one that failed would wait in it for ever."""
+    faulty = {"test": classmethod(lambda *_: {}["bbox"])}
+    trainer, later = type("Trainer", (PANetTrainer,), faulty)(editable(tmp_path)), []
+    trainer.register_hooks([hooks.EvalHook(0, lambda: later.append("TTA"))])
+    with pytest.raises(KeyError, match="bbox"):
+        trainer.train()
+    assert (later, checkpoints(tmp_path)) == ([], ["final"])
