@@ -1,5 +1,6 @@
 """AdamW, with Muon's orthogonal updates for the groups that ask for them."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -12,19 +13,20 @@ _ITERATIONS = 5
 _ADAM_RMS = 0.2
 
 
-def orthogonalized(matrices: Tensor) -> Tensor:
-    """(B, M, N) with M ≤ N. Newton-Schulz steps bring every singular value near 1."""
+def orthogonalized(matrices: list[Tensor]) -> list[Tensor]:
+    """Each is (M, Ni), with one M ≤ Ni. Newton-Schulz steps bring every singular value near 1."""
     a, b, c = _COEFFICIENTS
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    # Each step multiplies x by a polynomial of x xᵀ, so all can be done on that small matrix.
-    gram, identity = x @ x.mT, torch.eye(x.shape[1], device=x.device)
+    # Each step multiplies x by a polynomial of x xᵀ, so all are done on those small matrices.
+    gram = torch.stack([x @ x.T for x in matrices])
+    squared_norm = gram.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-24)[:, None, None]
+    gram, identity = gram / squared_norm, torch.eye(gram.shape[1], device=gram.device)
     total = identity
     for number in range(_ITERATIONS):
         step = torch.baddbmm(a * identity + b * gram, gram, gram, alpha=c)
         total = step @ total if number else step
         if number < _ITERATIONS - 1:
             gram = step @ gram @ step
-    return total @ x
+    return [factor @ x for factor, x in zip(total * squared_norm.rsqrt(), matrices, strict=True)]
 
 
 class Muon(torch.optim.AdamW):
@@ -41,23 +43,36 @@ class Muon(torch.optim.AdamW):
     def step(self) -> None:  # type: ignore[override]
         every = self.param_groups
         for group in (group for group in every if group.get("orthogonal")):
+            by_side = defaultdict(list)
             for parameter in (p for p in group["params"] if p.grad is not None):
-                self._update(parameter, group)
+                by_side[min(_matrix_shape(parameter))].append(parameter)
+            for parameters in by_side.values():
+                self._update(parameters, group)
         self.param_groups = [group for group in every if not group.get("orthogonal")]
         try:
             super().step()
         finally:
             self.param_groups = every
 
-    def _update(self, parameter: Any, group: dict[str, Any]) -> None:
+    def _update(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        updates = orthogonalized([self._wide_direction(parameter) for parameter in parameters])
+        for parameter, update in zip(parameters, updates, strict=True):
+            rows, columns = _matrix_shape(parameter)
+            # At AdamW's typical size, so that one rate and one decay serve both.
+            rate = group["lr"] * _ADAM_RMS * max(rows, columns) ** 0.5
+            parameter.mul_(1 - group["lr"] * group["weight_decay"])
+            update = update.T if rows > columns else update
+            parameter.sub_(update.reshape(parameter.shape), alpha=rate)
+
+    def _wide_direction(self, parameter: Any) -> Tensor:
+        """The gradient with Nesterov's momentum, as a matrix with no more rows than columns."""
         state = self.state[parameter]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(parameter)
         velocity = state["momentum_buffer"].lerp_(parameter.grad, 1 - self.momentum)
-        rows = parameter.grad.lerp(velocity, self.momentum).flatten(1)[None]
-        tall = rows.shape[1] > rows.shape[2]
-        update = orthogonalized(rows.mT).mT if tall else orthogonalized(rows)
-        # At AdamW's typical size, so that one rate and one decay serve both.
-        rate = group["lr"] * _ADAM_RMS * max(rows.shape) ** 0.5
-        parameter.mul_(1 - group["lr"] * group["weight_decay"])
-        parameter.sub_(update.reshape(parameter.shape), alpha=rate)
+        matrix = parameter.grad.lerp(velocity, self.momentum).flatten(1)
+        return matrix.T if len(matrix) > matrix.shape[1] else matrix
+
+
+def _matrix_shape(parameter: Tensor) -> tuple[int, int]:
+    return len(parameter), parameter.numel() // len(parameter)

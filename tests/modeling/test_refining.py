@@ -71,12 +71,13 @@ def test_with_shut_gates_panet_computes_what_its_baseline_does():
 
 
 def test_orthogonalising_equals_the_plain_iteration():
-    matrix = torch.randn(1, 32, 200) * torch.logspace(0, -2, 32)[:, None]
-    x = matrix[0].double() / matrix.norm()
-    for _ in range(5):
-        gram = x @ x.T
-        x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
-    torch.testing.assert_close(orthogonalized(matrix)[0], x.float(), atol=1e-3, rtol=0)
+    matrices = [torch.randn(32, 200) * torch.logspace(0, -2, 32)[:, None], torch.randn(32, 70) * 9]
+    for matrix, actual in zip(matrices, orthogonalized(matrices), strict=True):
+        x = matrix.double() / matrix.norm()
+        for _ in range(5):
+            gram = x @ x.T
+            x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+        torch.testing.assert_close(actual, x.float(), atol=1e-3, rtol=0)
 
 
 def test_muon_leaves_other_groups_to_adamw_and_moves_its_own_at_adamws_size():
