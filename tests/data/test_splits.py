@@ -1,4 +1,3 @@
-import logging
 import shutil
 from pathlib import Path
 
@@ -202,7 +201,6 @@ def test_leaks_are_found_by_content(link, tmp_path, caplog):
     else:
         labelme(tmp_path, val=2)
         shutil.copy(tmp_path / "train/2.png", tmp_path / "val/0.png")
-    logging.getLogger("panet_d2").addHandler(caplog.handler)
     splits_of(tmp_path)
     assert f"{3 if link else 1} validation images are also trained on" in caplog.text
     assert "training set too" in str(summarize(read_dataset(tmp_path))["findings"])
@@ -270,7 +268,6 @@ def test_a_class_that_is_never_trained_on_is_named(tmp_path, caplog):
     for name in ("train", "val"):
         write_coco(tmp_path / name, [("a", 40, 40, [("car", np.array(TRIANGLE, float))])])
     labelled(tmp_path / "val2/b", noise(0), "bus")
-    logging.getLogger("panet_d2").addHandler(caplog.handler)
     splits_of(tmp_path)
     assert "so they score 0: ['bus']" in caplog.text
 

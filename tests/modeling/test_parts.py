@@ -11,6 +11,7 @@ from panet_d2 import add_adaptive_pooling
 from panet_d2.config import flatten
 from panet_d2.inference import build
 from panet_d2.layers.level_fusion import LevelFusion
+from panet_d2.layers.stand_ins import stock_type
 from panet_d2.modeling.upgrade import without_panet
 
 OFF = {
@@ -44,7 +45,7 @@ VARIANTS = [
 )
 def test_trains_with_and_without_objects_and_infers(builder, settings):
     model = builder(tiny_config(settings))
-    assert type(model) is GeneralizedRCNN
+    assert stock_type(model) is GeneralizedRCNN
     assert_trains(model, batch())
     assert_trains(model, batch(objects=(0, 0)))
     with torch.no_grad():

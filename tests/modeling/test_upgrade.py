@@ -11,7 +11,7 @@ from detectron2.utils.events import EventStorage
 from helpers import DEVICE, NARROW, assert_trains, batch, full_batch, tiny_config
 
 from panet_d2 import accelerate, upgrade_config, upgrade_model
-from panet_d2.config import apply_overrides
+from panet_d2.config import apply_overrides, as_config
 from panet_d2.layers.ramp import ramps_in
 from panet_d2.modeling.upgrade import without_panet
 
@@ -29,7 +29,7 @@ def trains_and_infers(model):
 
 
 def narrowed(cfg):
-    resnets = cfg.MODEL.RESNETS
+    cfg, resnets = as_config(cfg), cfg.MODEL.RESNETS
     settings = {k: v for k, v in NARROW.items() if "RESNETS" not in k or resnets.NORM != "GN"}
     settings |= {"MODEL.RESNETS.DEPTH": 50, "MODEL.RESNETS.NUM_GROUPS": min(resnets.NUM_GROUPS, 2)}
     apply_overrides(cfg, settings | {"MODEL.DEVICE": DEVICE, "MODEL.PIXEL_STD": [500, 500, 500]})
