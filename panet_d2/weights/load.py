@@ -26,6 +26,7 @@ _NEW_PARTS = re.compile(r"\.(pan_path|fc_branch)\.|_pooler\.gates$")
 # No pretrained file holds a deformable convolution's offsets, or a transformer's pyramid.
 _NEW_IN_BACKBONE = re.compile(r"_offset|\.pyramid\.")
 _RESNET_STAGE = re.compile(r"\bres[2-5]\.")
+_TIMM_KEY = re.compile(r"backbone\.(?:bottom_up\.)?model\.(.+)")  # With a neck, or without.
 _RAMP = ".ramp.progress"
 
 
@@ -77,7 +78,8 @@ class _Match:
         names = [key, stock]
         if self.checkpoint.short_keys:
             names = [n.split(".", start)[-1] for n in names for start in range(n.count("."))]
-            names.append(resnet_key(key.removeprefix("backbone.bottom_up.model.")) or key)
+            if of_timm := _TIMM_KEY.fullmatch(key):
+                names += [f"bottom_up.model.{of_timm[1]}", resnet_key(of_timm[1]) or key]
         return names
 
     def resized(self) -> list[str]:

@@ -1,10 +1,13 @@
 """timm's ViTs and convolutional networks as backbones."""
 
+import json
+
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
 from helpers import SMALL_VIT, assert_trains, batch, full_batch, pairs, take_step
+from safetensors.torch import save_file
 
 from panet_d2 import load_config, upgrade_config
 from panet_d2.inference.build import build_model
@@ -12,6 +15,8 @@ from panet_d2.modeling.backbone.timm import TimmBackbone, create_network
 from panet_d2.modeling.backbone.vit import Standardize, ViTBackbone
 from panet_d2.modeling.upgrade import without_panet
 from panet_d2.training.optimizer import build_optimizer
+from panet_d2.weights.checkpoint import read_checkpoint
+from panet_d2.weights.load import load_for_training
 
 SHRUNK = {"depth": 4, "embed_dim": 32, "num_heads": 2}
 
@@ -35,6 +40,22 @@ def test_tokens_are_timms_own(name, size):
     torch.testing.assert_close(ours.tokens(x), torch.cat(expected, 1), atol=1e-4, rtol=0)
     for level, shape in ours.output_shape().items():
         assert ours(x)[level].shape == (2, shape.channels, *(s // shape.stride for s in size))
+
+
+@pytest.mark.parametrize("family", ["panet", "solov2", "stlnet"])
+@pytest.mark.parametrize("network", ["test_vit", "test_convnext"])
+def test_every_family_starts_from_the_hubs_weights(family, network, tmp_path, monkeypatch):
+    pretrained = timm.create_model(network)
+    save_file(pretrained.state_dict(), tmp_path / "model.safetensors")
+    card = {"architecture": network, "num_classes": 1000}
+    (tmp_path / "config.json").write_text(json.dumps(card))
+    monkeypatch.setattr("panet_d2.weights.timm.hub_file", lambda _, file: tmp_path / file)
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *_: tmp_path)
+    settings = {"MODEL.TIMM.NAME": network, "MODEL.TIMM.ARGUMENTS": []}
+    model = build_model(vit_config(settings, f"auto/{family}"))
+    load_for_training(model, read_checkpoint(f"hf://timm/{network}.made_up"))
+    ours = getattr(model.backbone, "bottom_up", model.backbone).model
+    assert torch.equal(*(next(own.parameters()).cpu() for own in (ours, pretrained)))
 
 
 @pytest.mark.parametrize("family", ["panet", "solo", "decoupled_solo", "solov2", "stlnet"])
