@@ -1,13 +1,19 @@
 BIN := .conda/bin
 READY := .conda/.ready
+# The tests that train no model at length, compile nothing and start no other process.
+QUICK_TESTS := $(addprefix tests/,comparison data evaluation layers modeling fast/test_cpu.py \
+	weights/test_real_files.py test_layout.py test_packaging.py test_released.py)
 
-.PHONY: demo test lint env
+.PHONY: demo test test-quick lint env
 
 demo: $(READY)
 	$(BIN)/python scripts/demo.py
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
+
+test-quick: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 $(QUICK_TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
