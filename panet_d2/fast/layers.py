@@ -17,7 +17,7 @@ from .kernels.group_norm import fused_group_norm
 from .kernels.roi_align import pool_levels
 from .private import OneDNN, is_watched, onednn, write_count
 
-__all__ = ["REPLACEMENTS", "FastConv2d", "is_eager", "onednn_for", "runs_in_pieces"]
+__all__ = ["REPLACEMENTS", "FastConv2d", "is_eager", "kept_weights", "onednn_for", "runs_in_pieces"]
 
 
 def is_eager() -> bool:
@@ -51,8 +51,6 @@ class _FastConv(nn.Conv2d):
         """``make()``, again only once one of ``sources`` is written to, moved or replaced."""
         if not is_eager() or torch.is_inference_mode_enabled():
             return make()
-        if self.weight.is_cuda and torch.cuda.is_current_stream_capturing():
-            return make()  # A graph must read the weights themselves: it outlives the cache.
         self._cache = self._cache or {}
         key = tuple((tensor.data_ptr(), write_count(tensor), tensor.dtype) for tensor in sources)
         if name not in self._cache or self._cache[name][0] != key:
@@ -183,6 +181,12 @@ class FastConv2d(_FastConv, Conv2d):
 
 class FastTorchConv2d(_FastConv):
     pass
+
+
+def kept_weights(modules: list[nn.Module]) -> list[object]:
+    """The folded and converted weights that these modules now compute with."""
+    convs = (module for module in modules if isinstance(module, _FastConv))
+    return [kept for conv in convs for kept in (conv._cache or {}).values()]
 
 
 def runs_in_pieces(layer: nn.Module, x: Tensor) -> bool:

@@ -13,7 +13,6 @@ from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import get_event_storage
 from torch import Tensor
 
-from ..layers.ramp import ramps_in
 from .batched.inputs import Images, pack_images, pack_objects
 from .batched.model import can_pad, detect, training_losses
 from .batched.roi_heads import Detections
@@ -122,7 +121,7 @@ class FastGeneralizedRCNN(GeneralizedRCNN):
         if self.graphs is None:
             return run(*inputs)
         with torch.cuda.device(self.device) if inputs[0].is_cuda else contextlib.nullcontext():
-            return Detections(*self.graphs(run, self._graph_settings(), *inputs))  # type: ignore[arg-type]
+            return Detections(*self.graphs(run, self, self._graph_settings(), *inputs))  # type: ignore[arg-type]
 
     def _graph_settings(self) -> tuple:
         rpn, heads = self.proposal_generator, self.roi_heads
@@ -131,10 +130,7 @@ class FastGeneralizedRCNN(GeneralizedRCNN):
             [value for value in itertools.chain(*numbers) if isinstance(value, int)],
             (rpn.nms_thresh, rpn.min_box_size, heads.box_predictor.test_nms_thresh),
             (rpn.pre_nms_topk[False], rpn.post_nms_topk[False]),
-            [tensor.data_ptr() for tensor in itertools.chain(self.parameters(), self.buffers())],
-            [ramp.share for ramp in ramps_in(self)],
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-            torch.is_inference_mode_enabled(),
         )
 
     def _padded_inference(self, batch: Batch) -> list[Instances]:

@@ -124,13 +124,24 @@ def test_graphs_serve_a_few_sizes_and_follow_the_model(recordings, monkeypatch):
         model.roi_heads.box_predictor.test_topk_per_image = 5
     compare((60, 60), (60, 60))
     assert len(recordings) == 2
+    for model in (replayed, eager):
+        model.backbone.bottom_up.stem.conv1.weight.neg_()
+    compare((60, 60), (60, 60), (60, 60))
+    assert len(recordings) == 3
+    for model in (replayed, eager):
+        model.backbone.register_forward_hook(lambda _, __, maps: {k: -maps[k] for k in maps})
+    compare((60, 60), (60, 60))
+    assert len(recordings) == 3
 
 
 def test_a_graph_that_replays_wrongly_gives_way(monkeypatch):
     lines, runner = [], graphs.Graphs()
     monkeypatch.setattr(graphs, "give_way", lambda *line: lines.append(line))
     monkeypatch.setattr(graphs.Graphs, "_record", lambda *_: ([torch.zeros(1)], lambda: None))
-    results = [runner(lambda x: [x + 1], None, torch.ones(1) * n)[0].item() for n in range(4)]
+    results = [
+        runner(lambda x: [x + 1], torch.nn.ReLU(), None, torch.ones(1) * n)[0].item()
+        for n in range(4)
+    ]
     assert results == [1, 2, 3, 4] and len(lines) == 1
 
 
