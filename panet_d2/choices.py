@@ -1,14 +1,11 @@
 """The one way to refuse a setting that is not among its choices."""
 
 from collections.abc import Collection
-from typing import TypeVar
 
 __all__ = ["one_of"]
 
-Choice = TypeVar("Choice")
 
-
-def one_of(key: str, value: Choice, choices: Collection[Choice]) -> Choice:
+def one_of[Choice](key: str, value: Choice, choices: Collection[Choice]) -> Choice:
     if value not in choices:
         raise ValueError(f"{key} is {value!r}; choose from {list(choices)}")
     return value

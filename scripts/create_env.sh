@@ -24,12 +24,13 @@ if [ ! -x .conda/bin/python ]; then
     [ -x "$solver" ] || install_micromamba
   fi
   if nvidia-smi >/dev/null 2>&1; then
-    builds=('python>=3.11' 'detectron2=0.6=cuda*' 'pytorch>=2.10')
+    builds=('detectron2=0.6=cuda*')
   elif [ "$(uname -sm)" = "Linux x86_64" ]; then
-    builds=('python=3.12' 'detectron2=0.6=cpu*' 'pytorch=2.10.*=cpu_mkl*')
+    builds=('detectron2=0.6=cpu*' 'pytorch=*=cpu_mkl*')
   else
-    builds=('python>=3.11' 'detectron2=0.6' 'pytorch>=2.10')
+    builds=('detectron2=0.6')
   fi
+  builds+=('python>=3.13' 'pytorch>=2.9')  # The newest that conda-forge's detectron2 is built for.
   echo "Creating .conda/ with ${builds[*]}"
   rm -rf .conda  # What an interrupted attempt left.
   "$solver" create --yes --quiet --prefix "$PWD/.conda" --override-channels --channel conda-forge \

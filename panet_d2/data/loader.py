@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -114,6 +115,8 @@ def _loader(cfg: CfgNode, items: Any, batches: Any) -> DataLoader:
         num_workers=workers,
         collate_fn=list,
         worker_init_fn=_start_worker,
+        # Python 3.14's own way would copy the data to each worker, and run the user's script again.
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         # A thread then takes each batch from its worker, and a step's upload does not block.
         pin_memory=bool(workers) and cfg.MODEL.DEVICE.startswith("cuda"),
     )

@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from ..files import read_text
 from .images import is_image
@@ -13,7 +12,6 @@ from .names import fold
 
 __all__ = ["Partition", "listed_files", "listed_splits", "named_splits", "split_word"]
 
-T = TypeVar("T")
 
 _WORD = re.compile(r"(train|val|test)(?:ing|id|idation)?(?:set|data)?")
 _LIST = re.compile(rf"[\\/]{_WORD.pattern}\.txt$", re.IGNORECASE)
@@ -56,7 +54,7 @@ def named_splits(names: Iterable[str]) -> dict[str, str]:
     }
 
 
-def listed_splits(lists: Mapping[str, Iterable[T]]) -> dict[T, str]:
+def listed_splits[T](lists: Mapping[str, Iterable[T]]) -> dict[T, str]:
     """The split of each item of a dataset's own lists, which may overlap.
 
     Whatever is listed for validation or testing is not trained on. But a list that repeats all of

@@ -4,14 +4,12 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from detectron2.utils import comm
 
 __all__ = ["BYTES_AHEAD", "map_ahead", "usable_cores"]
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 BYTES_AHEAD = 1 << 28  # of pixels, in each stage that reads ahead or holds images back
 _END: Any = object()
@@ -24,7 +22,7 @@ def usable_cores() -> int:
     return max((cores or 1) // min(comm.get_world_size(), 8), 1)
 
 
-def map_ahead(
+def map_ahead[Item, Result](
     work: Callable[[Item], Result],
     items: Iterable[Item],
     threads: int,

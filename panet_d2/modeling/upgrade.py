@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
@@ -23,7 +23,6 @@ from .panet.roi_heads import PANetCascadeROIHeads, PANetROIHeads, add_adaptive_p
 __all__ = ["PARTS", "upgrade_config", "upgrade_model", "without_panet"]
 
 PARTS = ("neck", "pooling", "mask_head")
-Config = TypeVar("Config")
 
 _NODES = {"neck": "BACKBONE", "pooling": "ROI_HEADS", "mask_head": "ROI_MASK_HEAD"}
 _NAMES = {
@@ -64,7 +63,7 @@ def _too_few_convs(count: int) -> str | None:
     return f"the fc branch leaves after conv 3, and the head has {count}" if count < 3 else None
 
 
-def upgrade_config(cfg: Config, parts: Sequence[str] | None = None) -> Config:
+def upgrade_config[Config](cfg: Config, parts: Sequence[str] | None = None) -> Config:
     """A copy of a YAML config or a LazyConfig, with PANet's parts switched on.
 
     Args:

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,10 +14,8 @@ from ..messages import Failed, exit_status
 
 __all__ = ["launch"]
 
-Result = TypeVar("Result")
 
-
-def launch(
+def launch[Result](
     work: Callable[[], Result],
     cuda: bool,
     processes: int = 1,
@@ -81,7 +78,7 @@ def _worker(
     raise SystemExit(exit_status(lambda: _join(work, cuda, url, local, rank, world)))
 
 
-def _join(
+def _join[Result](
     work: Callable[[], Result], cuda: bool, url: str, local: int, rank: int, world: int
 ) -> Result:
     if cuda:

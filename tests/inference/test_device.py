@@ -1,5 +1,7 @@
 """The steps that are meant for a GPU, run on CPU tensors against the host's own way."""
 
+import sys
+
 import cv2
 import numpy as np
 import pytest
@@ -134,6 +136,7 @@ def test_a_pinned_batch_is_the_same_batch(shapes, monkeypatch):
         for name in ("cpu", "cuda")
     )
     assert [(one.num_workers, one.pin_memory) for one in (on_cpu, on_gpu)] == [(0, 0), (1, 1)]
+    assert sys.platform != "linux" or on_gpu.multiprocessing_context.get_start_method() == "fork"
     batch = pin_memory([*next(iter(on_gpu)), ValueError("A bad image comes as its error")])
     assert pinned and isinstance(batch.pop(), ValueError)
     for ours, plain in zip(batch, next(iter(on_cpu)), strict=True):
