@@ -2,6 +2,8 @@
 
 from importlib.util import find_spec
 
+import torch
+
 if find_spec("detectron2") is None:
     raise ImportError(
         "panet_d2 needs detectron2, which is not on PyPI. Install it with "
@@ -13,6 +15,11 @@ if not getattr(find_spec("cv2"), "origin", None):  # An uninstalled one can leav
     raise ImportError(
         "panet_d2 needs OpenCV, and leaves the choice of its build to you. Install one, with "
         "`pip install opencv-contrib-python-headless` or `conda install -c conda-forge py-opencv`."
+    )
+if not hasattr(torch.jit, "script"):
+    raise ImportError(
+        f"detectron2 needs torch.jit.script, which PyTorch {torch.__version__} no longer has. "
+        "Install an earlier one with `pip install 'torch<2.16'`, and build detectron2 against it."
     )
 
 from panet_cli import __version__

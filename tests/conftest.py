@@ -1,5 +1,10 @@
+import os
 import shutil
 from types import SimpleNamespace
+
+# Mirrors of the hub ask for a timeout of decades, on which httpcore2 overflows now and then.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86_400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 
 import pytest
 import torch
