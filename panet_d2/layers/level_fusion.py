@@ -94,12 +94,11 @@ class LevelFusion(nn.ModuleList):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-class _ScriptableFusion(nn.Module):
+class _ScriptableFusion(nn.Sequential):
     """:class:`LevelFusion` in the subset of Python that TorchScript compiles."""
 
     def __init__(self, source: LevelFusion) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(source)
+        super().__init__(*source)
         self.shared, self.by_max = len(source) == 1, source.fusion == "max"
         self.flat = isinstance(source[0], nn.Linear)
         self.relu = getattr(source[0], "activation", None) is None
@@ -108,7 +107,7 @@ class _ScriptableFusion(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         grids = (x.flatten(2) if self.flat else x).unbind()
         outputs: list[Tensor] = []
-        for level, layer in enumerate(self.layers):
+        for level, layer in enumerate(self):
             for grid in grids if self.shared else grids[level : level + 1]:
                 outputs.append(layer(grid))
         levels = torch.stack(outputs).relu() if self.relu else torch.stack(outputs)

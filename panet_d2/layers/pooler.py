@@ -147,12 +147,7 @@ class _ScriptablePooler(nn.Module):
 
     def __init__(self, source: MultiLevelROIPooler) -> None:
         super().__init__()
-        self.level_poolers = nn.ModuleList(
-            ROIAlign(p.output_size, p.spatial_scale, p.sampling_ratio, p.aligned)
-            if isinstance(p, ROIAlign)
-            else p
-            for p in source.level_poolers
-        )
+        self.level_poolers = source.level_poolers
         self.inclusive_boxes, self.level_rule = source.inclusive_boxes, source.level_rule
         self.gates, self.share = source.gates, source.ramp.share
         self.fusion, self.sum_gain = source.fusion or "", float(source.sum_gain())

@@ -175,3 +175,6 @@ class FastROIAlign(ROIAlign):
             return roi_align(features, rois, *settings)
         # The stock layer casts the boxes to the maps' type, and bfloat16 moves them by pixels.
         return torchvision.ops.roi_align(features.float(), rois, *settings).to(features.dtype)
+
+    def __prepare_scriptable__(self) -> ROIAlign:
+        return ROIAlign(self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)

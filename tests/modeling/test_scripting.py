@@ -74,3 +74,14 @@ def test_a_scripted_panet_finds_the_same(settings, scripting_with_instances):
     expected["pred_boxes"] = expected["pred_boxes"].tensor
     assert len(expected["scores"]) > 5
     torch.testing.assert_close(actual, expected, atol=2e-3, rtol=1e-4)
+
+
+def test_the_heads_scriptable_forms_have_no_new_children():
+    """torch knows the modules that it has replaced by their addresses, even once they are freed.
+
+    A new child at such an address would be swapped for another module's scriptable form.
+    """
+    model = build_model(tiny_config({f"MODEL.{key}": value for key, value in UNUSUAL.items()}))
+    own = set(model.roi_heads.modules())
+    forms = [m.__prepare_scriptable__() for m in own if hasattr(m, "__prepare_scriptable__")]
+    assert len(forms) > 5 and all(set(form.children()) <= own for form in forms)

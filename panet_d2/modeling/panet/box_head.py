@@ -3,6 +3,7 @@
 from typing import Any
 
 import fvcore.nn.weight_init as weight_init
+import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec, get_norm
 from detectron2.modeling import ROI_BOX_HEAD_REGISTRY
@@ -24,10 +25,18 @@ class NormedLinear(nn.Linear):
         return self.norm(super().forward(x)[:, :, None, None]).flatten(1)
 
     def __prepare_scriptable__(self) -> nn.Module:
-        linear = nn.Linear(self.in_features, self.out_features, device="meta")
-        linear.weight, linear.bias = self.weight, self.bias
-        as_map = nn.Unflatten(1, (self.out_features, 1, 1))
-        return nn.Sequential(linear, as_map, self.norm, nn.Flatten())
+        return _ScriptableNormedLinear(self)
+
+
+class _ScriptableNormedLinear(nn.Module):
+    """TorchScript cannot compile ``super().forward``."""
+
+    def __init__(self, source: NormedLinear) -> None:
+        super().__init__()
+        self.weight, self.bias, self.norm = source.weight, source.bias, source.norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(F.linear(x, self.weight, self.bias)[:, :, None, None]).flatten(1)
 
 
 @ROI_BOX_HEAD_REGISTRY.register()

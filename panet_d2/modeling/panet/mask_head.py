@@ -148,7 +148,7 @@ class PANetMaskHead(MaskRCNNConvUpsampleHead):
         return _ScriptableMaskHead(self).train(self.training)
 
 
-class _ScriptableMaskHead(BaseMaskRCNNHead):
+class _ScriptableMaskHead(BaseMaskRCNNHead, nn.Sequential):
     """:class:`PANetMaskHead` in the subset of Python that TorchScript compiles."""
 
     __constants__ = ("training",)
@@ -157,13 +157,19 @@ class _ScriptableMaskHead(BaseMaskRCNNHead):
         super().__init__(loss_weight=source.loss_weight, vis_period=source.vis_period)
         convs = [getattr(source, f"mask_fcn{n + 1}") for n in range(len(source.conv_norm_relus))]
         last = [source.deconv, source.deconv_relu, source.predictor]
-        self.before_branch = nn.Sequential(*convs[: source.after_conv])
-        self.after_branch = nn.Sequential(*convs[source.after_conv :], *last)
-        self.fc_branch, self.merge, self.ramp = source.fc_branch, source.merge, source.ramp
+        at = source.after_conv
+        self.extend([*convs[:at], source.fc_branch, *convs[at:], *last])
+        self.branch_at, self.merge, self.share = at, source.merge, source.ramp.share
 
     def layers(self, x: Tensor) -> Tensor:
-        x = self.before_branch(x)
-        logits, branch = self.after_branch(x), self.fc_branch(x)
+        branch = x
+        for place, layer in enumerate(self):
+            if place == self.branch_at:
+                branch = layer(x)
+            else:
+                x = layer(x)
         if self.merge == "max":
-            return self.ramp(logits, torch.maximum(logits, branch))
-        return self.ramp(logits, logits + branch if self.merge == "sum" else logits * branch)
+            merged = torch.maximum(x, branch)
+        else:
+            merged = x + branch if self.merge == "sum" else x * branch
+        return merged if self.share == 1 else torch.lerp(x, merged, self.share)
