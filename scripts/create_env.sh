@@ -30,8 +30,7 @@ if [ ! -x .conda/bin/python ]; then
   else
     builds=('detectron2=0.6')
   fi
-  # 3.13 is the last Python that conda-forge's detectron2 is built for. Its model zoo imports
-  # pkg_resources, which setuptools 82 dropped.
+  # 3.13 is the last Python that conda-forge's detectron2 is built for.
   builds+=('python>=3.13' 'pytorch>=2.9' 'setuptools<82')
   echo "Creating .conda/ with ${builds[*]}"
   rm -rf .conda  # What an interrupted attempt left.

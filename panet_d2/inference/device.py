@@ -74,7 +74,7 @@ def _upload_and_resize(image: Tensor, size: Sequence[int], device: torch.device)
     if device.type == "cuda" and image.nbytes <= _LARGEST_PINNED:
         image = image.pin_memory()
     planes = image.to(device, non_blocking=True)[None]
-    # Pillow resizes across and then down, and rounds halves up after each.
+    # Pillow resizes one axis at a time, and rounds halves up after each.
     for step in ((image.shape[1], size[1]), tuple(size)):
         if planes.shape[2:] != step:
             planes = F.interpolate(planes.float(), step, mode="bilinear", antialias=True)

@@ -46,7 +46,7 @@ def stages(panet, model):
 def test_solo_overfits_and_exports(name, panet, shapes, tmp_path):
     run, settings = (
         tmp_path / "run",
-        SMALL_SOLO | OVERFIT | {"SOLVER.MAX_ITER": 320 if name == "solo" else 160},
+        SMALL_SOLO | OVERFIT | {"SOLVER.MAX_ITER": 160 if name == "solov2" else 320},
     )
     results = fit(panet, shapes, run, settings, "--config", f"quick/{name}")
     assert results["segm"]["AP50"] > 90

@@ -40,8 +40,10 @@ def test_resizing_follows_pillow(shape, size):
     image = torch.randint(256, shape, dtype=torch.uint8)
     assert device.can_resize(shape[1:], size) and not device.can_resize((2000, 2), (320, 1))
     ours = device._upload_and_resize(image, size, torch.device("cpu"))
-    difference = (ours.short() - device._host_resize(image, size)).abs()
-    assert difference.max() <= 1 and difference.float().mean() < 0.1
+    assert (ours.short() - device._host_resize(image, size)).abs().max() <= 1
+    # From version 13, Pillow goes down first if that shrinks more, which changes the rounding.
+    in_our_order = device._host_resize(device._host_resize(image, (shape[1], size[1])), size)
+    assert (ours.short() - in_our_order).abs().float().mean() < 0.1
 
 
 def test_pasting_equals_the_hosts_for_any_box():
