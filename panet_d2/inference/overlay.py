@@ -96,6 +96,7 @@ def _draw_shape(canvas: np.ndarray, shape: Shape, scale: int) -> tuple[np.ndarra
     detection, colour = shape.detection, shape.colour
     left, top, width, height = (max(round(value), 0) for value in detection["bbox"])
     line = max(min(scale // 700, min(width, height) // 30), 1)
+    mask: np.ndarray
     if "segmentation" not in detection:
         cv2.rectangle(canvas, (left, top), (left + width, top + height), colour, line)
         # The label of a box goes near its top, where it hides little.

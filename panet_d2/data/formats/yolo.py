@@ -190,7 +190,7 @@ class _Lines:
             )
         points = numbers.reshape(-1, self.per_point)
         # Without a flag, a point that is not labelled is written as 0, 0 or below.
-        labelled = (points[:, :2] >= 0).all(1) & points[:, :2].any(1)
+        labelled = np.asarray((points[:, :2] >= 0).all(1) & points[:, :2].any(1))
         flags = np.ceil(points[:, 2]).clip(0, 2) if self.per_point == 3 else 2.0 * labelled
         places = _in_pixels(np.where(flags[:, None] > 0, points[:, :2], 0), size)
         return np.column_stack([places, flags]).ravel().tolist()

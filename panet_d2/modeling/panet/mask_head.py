@@ -154,7 +154,9 @@ class _ScriptableMaskHead(BaseMaskRCNNHead, nn.Sequential):
     __constants__ = ("training",)
 
     def __init__(self, source: PANetMaskHead) -> None:
-        super().__init__(loss_weight=source.loss_weight, vis_period=source.vis_period)
+        BaseMaskRCNNHead.__init__(
+            self, loss_weight=source.loss_weight, vis_period=source.vis_period
+        )
         convs = [getattr(source, f"mask_fcn{n + 1}") for n in range(len(source.conv_norm_relus))]
         last = [source.deconv, source.deconv_relu, source.predictor]
         at = source.after_conv

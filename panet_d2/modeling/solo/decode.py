@@ -6,6 +6,7 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ...layers.resize import bilinear, bilinear_matrix
@@ -86,6 +87,6 @@ def _inside_their_boxes(soft: Tensor, down: Tensor, across: Tensor) -> tuple[Ten
     return torch.from_numpy(masks), torch.from_numpy(boxes)
 
 
-def _span(flags: np.ndarray) -> slice:
+def _span(flags: ArrayLike) -> slice:
     places = np.flatnonzero(flags)
     return slice(places[0], places[-1] + 1) if len(places) else slice(0, 0)
