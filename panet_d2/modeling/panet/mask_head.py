@@ -149,7 +149,10 @@ class PANetMaskHead(MaskRCNNConvUpsampleHead):
 
 
 class _ScriptableMaskHead(BaseMaskRCNNHead, nn.Sequential):
-    """:class:`PANetMaskHead` in the subset of Python that TorchScript compiles."""
+    """:class:`PANetMaskHead` in the subset of Python that TorchScript compiles.
+
+    It holds the layers itself: torch could take a new container for a module that it has freed.
+    """
 
     __constants__ = ("training",)
 
