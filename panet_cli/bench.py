@@ -8,16 +8,7 @@ __all__ = ["add_commands"]
 
 
 def add_commands(verbs: Any) -> None:
-    add = verb(
-        verbs,
-        "bench",
-        "Time a model beside its peers.",
-        "data",
-        "masks",
-        "json",
-        "config",
-        "settings",
-    ).add_argument
+    add = verb(verbs, "bench", "Time a model beside its peers.", "data masks json config settings")
     add(
         "model",
         nargs="?",

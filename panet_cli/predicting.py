@@ -2,23 +2,15 @@
 
 from typing import Any
 
-from .options import MANY, MODEL, SETS, verb
+from .options import FORMATS, MANY, MODEL, SETS, verb
 
 __all__ = ["add_commands"]
 
 
 def add_commands(verbs: Any) -> None:
     add = verb(
-        verbs,
-        "eval",
-        "Score a model or a results file.",
-        "tile",
-        "data",
-        "masks",
-        "json",
-        "config",
-        "settings",
-    ).add_argument
+        verbs, "eval", "Score a model or a results file.", "tile data masks json config settings"
+    )
     add("model", nargs="?", metavar="MODEL", help=MODEL)
     add("--data", **MANY, metavar="VAL", help=f"{SETS} (default: the run's validation images)")
     add("--all-images", action="store_true", help="also score those that the model trained on")
@@ -29,9 +21,7 @@ def add_commands(verbs: Any) -> None:
     add("--output", metavar="DIR", help="write the figures, and a page with the worst images")
     add("--predictions", metavar="FILE", help="a COCO results file to score instead of a model")
 
-    add = verb(
-        verbs, "predict", "Find objects in images and videos.", "tile", "config", "settings"
-    ).add_argument
+    add = verb(verbs, "predict", "Find objects in images and videos.", "tile config settings")
     add("model", metavar="MODEL", help=MODEL)
     add("inputs", nargs="+", metavar="FILE_OR_FOLDER")
     add("--output", required=True, metavar="DIR")
@@ -44,6 +34,5 @@ def add_commands(verbs: Any) -> None:
         choices=outputs,
         help="default: the first two, a semantic model's label maps, and with --track, tracks",
     )
-    formats = ["coco", "coco-rle", "yolo", "labelme", "geojson"]
-    add("--format", choices=formats, help="save a dataset, with its labels in this format")
+    add("--format", choices=FORMATS, help="save a dataset, with its labels in this format")
     add("--track", action="store_true", help="follow objects through videos, stacks and folders")

@@ -8,9 +8,7 @@ __all__ = ["add_commands"]
 
 
 def add_commands(verbs: Any) -> None:
-    add = verb(
-        verbs, "train", "Train a model.", "data", "masks", "val", "recipe", "settings"
-    ).add_argument
+    add = verb(verbs, "train", "Train a model.", "data masks val recipe settings")
     add("--data", **MANY, metavar="TRAIN", help=SETS)
     add("--val", **MANY, help="validation data (default: the data's own split, or 15%% held out)")
     add("--config", help="a YAML file or a name like quick/panet (default: chosen for you)")
@@ -29,12 +27,8 @@ def add_commands(verbs: Any) -> None:
         verbs,
         "export",
         "Write a model that runs without detectron2.",
-        "data",
-        "masks",
-        "val",
-        "config",
-        "settings",
-    ).add_argument
+        "data masks val config settings",
+    )
     add("model", metavar="MODEL", help=MODEL)
     add("--format", choices=["onnx", "torchscript"], help="default: by the name of --output")
     add("--output", required=True, metavar="FILE")
@@ -47,12 +41,8 @@ def add_commands(verbs: Any) -> None:
         verbs,
         "compare",
         "Does a model beat its baseline on this data?",
-        "data",
-        "masks",
-        "val",
-        "recipe",
-        "settings",
-    ).add_argument
+        "data masks val recipe settings",
+    )
     add("models", nargs="*", metavar="MODEL_OR_RESULTS", help="to compare, the baseline first")
     add("--data", **MANY, metavar="TRAIN", help="train a model and its baseline on this instead")
     add("--val", **MANY, help=DATA)

@@ -10,8 +10,8 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..config import apply_overrides, load_config
-from ..data.dataset import Dataset, Record
+from ..config import apply_overrides, load_config, on_gpu
+from ..data.dataset import Dataset, Record, objects_in
 from ..data.images import read_record_image
 from ..data.splits import read_checked
 from ..data.synthetic import generate_shapes
@@ -24,7 +24,7 @@ from .contenders import CONTENDERS, usual_contenders
 from .timing import benchmark, describe_machine
 from .workload import Case
 
-__all__ = ["PUBLISHED_PANET", "bench", "config_of", "labelled_images"]
+__all__ = ["PUBLISHED_PANET", "batches_to_time", "bench", "config_of", "labelled_images"]
 
 PUBLISHED_PANET = "COCO/panet_R_50_2x"
 
@@ -57,10 +57,9 @@ def bench(
     exported = OnnxModel(weights) if is_onnx(weights) else None
     cfg = exported.source_cfg if exported else config_of(source, weights)
     apply_overrides(cfg, (settings or {}) | ({"MODEL.DEVICE": "cpu"} if exported else {}))
-    names = _contenders(cfg, contenders)
-    runs = (3 if cfg.MODEL.DEVICE == "cpu" else 10) if runs is None else runs
-    if min(runs, *batches) < 1:
-        raise ValueError("--runs and --batches must be at least 1")
+    names, runs = _contenders(cfg, contenders), batches_to_time(cfg, runs)
+    if min(batches) < 1:
+        raise ValueError("--batches must be at least 1")
     with labelled_images(dataset) as records:
         if exported:
             cases = _as_exported(exported, records[: runs * max(batches)], batches)
@@ -77,6 +76,12 @@ def bench(
     }
 
 
+def batches_to_time(cfg: CfgNode, runs: int | None) -> int:
+    if runs is not None and runs < 1:
+        raise ValueError("--runs must be at least 1")
+    return runs or (10 if on_gpu(cfg) else 3)
+
+
 @contextmanager
 def labelled_images(dataset: Dataset | None) -> Iterator[list[Record]]:
     """Those whose objects have masks. Generated images last as long as the context."""
@@ -86,8 +91,7 @@ def labelled_images(dataset: Dataset | None) -> Iterator[list[Record]]:
         records = [
             record
             for record in dataset.records
-            if any(not a["iscrowd"] for a in record["annotations"])
-            and all("segmentation" in a for a in record["annotations"])
+            if objects_in(record) and all("segmentation" in a for a in record["annotations"])
         ]
         if not records:
             raise ValueError(f"{dataset.source} has no image whose objects have masks")

@@ -7,11 +7,11 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..config import apply_overrides
+from ..config import apply_overrides, on_gpu
 from ..data.dataset import Dataset, Record
 from ..evaluation.loop import evaluate
 from ..inference.build import load_model
-from .report import PUBLISHED_PANET, config_of, labelled_images
+from .report import PUBLISHED_PANET, batches_to_time, config_of, labelled_images
 from .timing import benchmark, describe_machine
 from .workload import Case
 
@@ -81,16 +81,13 @@ def measure_targets(
     default = config_of(model or _DEFAULT_MODEL, model or "")
     for cfg in (published, default):
         apply_overrides(cfg, settings or {})
-    device = published.MODEL.DEVICE
-    runs = (3 if device == "cpu" else 10) if runs is None else runs
-    if runs < 1:
-        raise ValueError("--runs must be at least 1")
+    device, runs = published.MODEL.DEVICE, batches_to_time(published, runs)
     with labelled_images(dataset) as records:
         speed = [
             _measure(target, default, model or "", records, runs)
             if target.of_default_model
             else _measure(target, published, "", records, runs)
-            for target in TARGETS["cuda" if device.startswith("cuda") else "cpu"]
+            for target in TARGETS["cuda" if on_gpu(published) else "cpu"]
         ]
     accuracy = _mask_aps(model, dataset, settings or {}) if model and dataset else None
     return {"machine": describe_machine(device), "speed": speed, "accuracy": accuracy}

@@ -21,6 +21,7 @@ import torch
 from detectron2.config import CfgNode
 
 from ..compat import quiet_iopath
+from ..config import on_gpu
 from ..data.dataset import Record
 from ..progress import progress_bar
 from .contenders import make_contender
@@ -134,7 +135,7 @@ def benchmark(
     runs: int,
 ) -> list[dict[str, Any]]:
     """A record for each case and model: mean seconds a batch, by stage, memory and counts."""
-    results, cuda = [], cfg.MODEL.DEVICE.startswith("cuda")
+    results, cuda = [], on_gpu(cfg)
     with progress_bar(None, "timing", unit="batch", total=len(cases) * len(names) * runs) as bar:
         for case in cases:
             images = itertools.cycle(records)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.dataset import Record
+from ..data.dataset import Record, objects_in
 
 __all__ = ["Case", "Stopwatch", "fixed_boxes"]
 
@@ -39,7 +39,7 @@ def fixed_boxes(record: Record, size: tuple[int, int], count: int) -> Tensor:
     )
     corner = random.random((count, 2)) * (extent - sides)
     boxes = np.hstack([corner, corner + sides])
-    if labelled := [a["bbox"] for a in record["annotations"] if not a["iscrowd"]]:
+    if labelled := [a["bbox"] for a in objects_in(record)]:
         near = np.resize(labelled, boxes[::3].shape) * np.tile(
             extent / (record["width"], record["height"]), 2
         )

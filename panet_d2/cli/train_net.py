@@ -3,7 +3,7 @@
 import functools
 from argparse import Namespace
 
-from ..config import load_config, parse_overrides
+from ..config import load_config, on_gpu, parse_overrides
 from ..evaluation.eval_only import evaluate_config
 from ..training.distributed import launch
 from ..training.train import train
@@ -18,7 +18,7 @@ def run(args: Namespace) -> None:
     config, settings = args.config_file, parse_overrides(args.opts)
     places = {k: vars(args)[k] for k in ("num_gpus", "num_machines", "machine_rank", "dist_url")}
     if args.eval_only:
-        cuda = load_config(config, settings).MODEL.DEVICE.startswith("cuda")
+        cuda = on_gpu(load_config(config, settings))
         launch(functools.partial(_evaluate, config, settings, args.resume), cuda, *places.values())
     else:
         # As in detectron2, a config without DATASETS.TEST trains on all of its data.

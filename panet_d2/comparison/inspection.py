@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ..bench.timing import time_in_turns
 from ..bench.workload import Stopwatch
+from ..config import on_gpu
 from ..data.dataset import Record
 from ..data.inputs import Frame, Input
 from ..data.mapper import read_record_image
@@ -35,7 +36,7 @@ def _run(model: nn.Module, cfg: CfgNode, records: Sequence[Record]) -> None:
 
 def _predicting(source: Source, fast: bool) -> Callable[[list[Record]], dict[str, float]]:
     model, card = load_model(source[0], {"SPEED.ACCELERATE": fast}, cfg=source[1])
-    clock = Stopwatch(card.cfg.MODEL.DEVICE.startswith("cuda"))
+    clock = Stopwatch(on_gpu(card.cfg))
 
     def run(records: list[Record]) -> dict[str, float]:
         clock.reset()
@@ -56,7 +57,7 @@ def measure_costs(
     }
     first = next(iter(sources))
     runners[""] = functools.partial(_predicting, sources[first], False)
-    cuda = sources[first][1].MODEL.DEVICE.startswith("cuda")
+    cuda = on_gpu(sources[first][1])
     batches = [list(sample[start::3]) for start in range(min(3, len(sample)))]
     timed = time_in_turns(dict(runners), batches, cuda=cuda)
     latency = {

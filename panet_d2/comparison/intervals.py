@@ -1,10 +1,10 @@
 """A 95% interval for a difference, over both the choice of images and the seeds."""
 
-import functools
 import math
 from typing import TypedDict
 
 import numpy as np
+from scipy.special import stdtrit
 
 __all__ = ["Difference", "difference"]
 
@@ -16,15 +16,6 @@ class Difference(TypedDict):
     low: float
     high: float
     verdict: str
-
-
-@functools.cache
-def _student_975(freedom: float) -> float:
-    """Student's 97.5% point. With n degrees, the angle atan(t / √n) has density cos^(n−1)."""
-    angles = np.linspace(0, math.pi / 2, 20_001)
-    density = np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)
-    angle = np.interp(0.95, np.concatenate([[0], density.cumsum() / density.sum()]), angles)
-    return math.sqrt(freedom) * math.tan(angle)
 
 
 def difference(model: np.ndarray, baseline: np.ndarray) -> Difference:
@@ -47,6 +38,6 @@ def difference(model: np.ndarray, baseline: np.ndarray) -> Difference:
             variance += from_seeds - own_luck
             # Welch and Satterthwaite's approximation.
             freedom = float(np.clip((seeds - 1) * (variance / from_seeds) ** 2, seeds - 1, freedom))
-    margin = _student_975(round(float(freedom), 1)) * math.sqrt(variance)
+    margin = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)  # By Student's t.
     verdict = "better" if value > margin else "worse" if value < -margin else "no clear difference"
     return {"value": value, "low": value - margin, "high": value + margin, "verdict": verdict}

@@ -56,6 +56,7 @@ class Run:
     level_shares: dict[str, list[float]] | None = None
     family: Family | None = None
     thresholds: list[float] = field(default_factory=list)  # by the dataset's classes
+    resampled: dict[str, Resampled] = field(default_factory=dict)  # by task
 
     def confident(self, image: int) -> list[Detection]:
         """The detections on one image that a user would act on."""
@@ -70,6 +71,10 @@ class Entry:
 
     name: str
     runs: list[Run]
+
+    def samples(self, task: str, key: str) -> np.ndarray:
+        """For each seed: a figure on the whole set, then on each resample."""
+        return np.stack([run.resampled[task].scores[key] for run in self.runs])
 
 
 def load_entries(
@@ -91,19 +96,10 @@ def load_run(
 ) -> Run:
     if source.suffix.lower() == ".json":
         detections = read_results(source, dataset)
-        return Run(
-            str(source), detections, all("segmentation" in d for own in detections for d in own)
-        )
+        masks = all("segmentation" in detection for own in detections for detection in own)
+        return Run(str(source), detections, masks)
     if is_onnx(source):
-        model, card = load_model(source)
-        found = detect_all(model, card, dataset)
-        return Run(
-            str(source),
-            found,
-            card.cfg.MODEL.MASK_ON,
-            family=family_of(card.cfg),
-            thresholds=_thresholds(dataset, card),
-        )
+        return _run_of(str(source), *load_model(source), dataset)
     checkpoint = read_checkpoint(source)
     model, card = load_model(
         checkpoint,
@@ -112,21 +108,17 @@ def load_run(
         classes=lambda _: dataset.classes,
         adapt=lambda cfg: make_room(cfg, [dataset]),
     )
-    return Run(
-        checkpoint.path,
-        detect_all(model, card, dataset),
-        card.cfg.MODEL.MASK_ON,
-        card.cfg,
-        (checkpoint.training or {}).get("seconds"),
-        RunFolder(Path(checkpoint.path).parent).metrics(),
-        level_shares(model, card.cfg, dataset.records),
-        family_of(card.cfg),
-        _thresholds(dataset, card),
-    )
+    run = _run_of(checkpoint.path, model, card, dataset)
+    run.cfg, run.training_seconds = card.cfg, (checkpoint.training or {}).get("seconds")
+    run.metrics = RunFolder(Path(checkpoint.path).parent).metrics()
+    run.level_shares = level_shares(model, card.cfg, dataset.records)
+    return run
 
 
-def _thresholds(dataset: Dataset, card: ModelCard) -> list[float]:
-    return [] if family_of(card.cfg).semantic else thresholds_for(dataset, card)
+def _run_of(source: str, model: Any, card: ModelCard, dataset: Dataset) -> Run:
+    found, family = detect_all(model, card, dataset), family_of(card.cfg)
+    thresholds = [] if family.semantic else thresholds_for(dataset, card)
+    return Run(source, found, card.cfg.MODEL.MASK_ON, family=family, thresholds=thresholds)
 
 
 def common_task(entries: list[Entry], dataset: Dataset) -> Dataset:
@@ -149,49 +141,26 @@ def build_report(
     tasks = ["segm", "bbox", "boundary"] if masks else tasks
     weights = bootstrap_weights(len(dataset.records), resamples)
     cap = max((run.cfg.TEST.DETECTIONS_PER_IMAGE for run in runs if run.cfg), default=0)
-    scored: dict[int, dict[str, Resampled]] = {id(run): {} for run in runs}
     for run, task in progress_bar(list(product(runs, tasks)), "resampling", unit="score", delay=0):
-        scored[id(run)][task] = resampled_scores(dataset, run.detections, task, weights, cap)
+        run.resampled[task] = resampled_scores(dataset, run.detections, task, weights, cap)
     sources = {e.name: (e.runs[0].source, e.runs[0].cfg) for e in entries if e.runs[0].cfg}
     costs = measure_costs(sources, dataset.records) if sources else {}
-
-    def samples(entry: Entry, task: str, key: str) -> np.ndarray:
-        return np.stack([scored[id(run)][task].scores[key] for run in entry.runs])
-
     models, quality = [], []
-    keys = {
-        t: [k for k, v in scored[id(runs[0])][t].scores.items() if np.isfinite(v[0])] for t in tasks
-    }
     for entry in progress_bar(entries, "errors and intervals", unit="model"):
         errors = [_errors(run, dataset, masks) for run in entry.runs]
         quality.append(np.array([value for _, value in errors[0]]))
         counts = [own for run in errors for own, _ in run]
         seconds = [run.training_seconds for run in entry.runs if run.training_seconds]
-        curves = [scored[id(run)][tasks[0]].precision for run in entry.runs]
+        training = {"training_seconds": float(np.mean(seconds))} if seconds else {}
         models.append(
             {
                 "name": entry.name,
                 "sources": [run.source for run in entry.runs],
-                "scores": {
-                    t: {k: float(samples(entry, t, k)[:, 0].mean()) for k in keys[t]} for t in tasks
-                },
-                "by_seed": {t: samples(entry, t, main_metric(t))[:, 0].tolist() for t in tasks},
-                "differences": {
-                    t: {
-                        k: difference(samples(entry, t, k), samples(entries[0], t, k))
-                        for k in keys[t]
-                    }
-                    for t in tasks
-                    if entry is not entries[0]
-                },
+                **_accuracy(entry, entries[0], tasks),
                 "errors": {k: sum(own[k] for own in counts) / len(entry.runs) for k in counts[0]},
-                "precision": {
-                    iou: np.mean([c[iou] for c in curves], 0).tolist() for iou in curves[0]
-                },
                 "learning": [_learning(run, tasks[0]) for run in entry.runs if run.metrics],
                 "level_shares": entry.runs[0].level_shares,
-                "cost": costs.get(entry.name, {})
-                | ({"training_seconds": float(np.mean(seconds))} if seconds else {}),
+                "cost": costs.get(entry.name, {}) | training,
             }
         )
     device = next((run.cfg.MODEL.DEVICE for run in runs if run.cfg), "cpu")
@@ -209,6 +178,21 @@ def build_report(
         "models": models,
         "examples": _examples(quality[1] - quality[0], dataset),
     }
+
+
+def _accuracy(entry: Entry, baseline: Entry, tasks: list[str]) -> dict[str, Any]:
+    """The means over the seeds, and how far they are from the baseline's."""
+    scores, by_seed, differences = {}, {}, {}
+    for task in tasks:
+        figures = baseline.runs[0].resampled[task].scores
+        own = {key: entry.samples(task, key) for key in figures if np.isfinite(figures[key][0])}
+        scores[task] = {key: float(samples[:, 0].mean()) for key, samples in own.items()}
+        by_seed[task] = entry.samples(task, main_metric(task))[:, 0].tolist()
+        if entry is not baseline:
+            differences[task] = {k: difference(own[k], baseline.samples(task, k)) for k in own}
+    curves = [run.resampled[tasks[0]].precision for run in entry.runs]
+    means = {iou: np.mean([curve[iou] for curve in curves], 0).tolist() for iou in curves[0]}
+    return {"scores": scores, "by_seed": by_seed, "differences": differences, "precision": means}
 
 
 def _errors(run: Run, dataset: Dataset, masks: bool) -> list[tuple[dict[str, float], float]]:

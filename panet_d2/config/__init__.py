@@ -11,7 +11,15 @@ from .loading import (
     shipped_configs,
 )
 from .node import Config, Origin, Rank, flatten
-from .settings import add_panet_config, apply_overrides, as_config, choose, default_config, require
+from .settings import (
+    add_panet_config,
+    apply_overrides,
+    as_config,
+    choose,
+    default_config,
+    on_gpu,
+    require,
+)
 
 __all__ = [
     "Config",
@@ -28,6 +36,7 @@ __all__ = [
     "flatten",
     "given_config",
     "load_config",
+    "on_gpu",
     "parse_config",
     "parse_overrides",
     "require",

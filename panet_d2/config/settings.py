@@ -24,6 +24,7 @@ __all__ = [
     "as_config",
     "choose",
     "default_config",
+    "on_gpu",
     "require",
 ]
 
@@ -99,6 +100,10 @@ def default_config() -> Config:
     cfg.put("MODEL.DEVICE", device, Origin(Rank.DEFAULT, "This machine"))
     cfg.put("DATALOADER.FILTER_EMPTY_ANNOTATIONS", False, DEFAULT)
     return cfg
+
+
+def on_gpu(cfg: CfgNode) -> bool:
+    return cfg.MODEL.DEVICE.startswith("cuda")
 
 
 def apply_overrides(cfg: Config, overrides: Mapping[str, Any], origin: Origin = GIVEN) -> None:

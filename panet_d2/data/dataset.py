@@ -16,6 +16,7 @@ __all__ = [
     "Record",
     "Severity",
     "annotation_area",
+    "objects_in",
 ]
 
 MODEL_LABELLED = "A model made these labels"
@@ -49,9 +50,7 @@ class Record(TypedDict):
     split: NotRequired[str]  # "train" or "val", where the data says
     ignore_exif: NotRequired[bool]  # the labels were drawn on the pixels as stored
     ignored: NotRequired[list[Annotation]]  # regions where no detection counts against a model
-    void: NotRequired[
-        Any
-    ]  # RLE of the pixels that a semantic model neither learns nor is scored on
+    void: NotRequired[Any]  # RLE of the pixels that a semantic model neither learns nor scores
     bad: NotRequired[bool]  # its file is missing or unusable, and a fault says so
     neg_category_ids: NotRequired[list[int]]  # LVIS: the classes known to be absent
     not_exhaustive_category_ids: NotRequired[list[int]]  # LVIS: the classes labelled in part
@@ -90,9 +89,7 @@ class Dataset:
     source: str
     records: list[Record]
     classes: list[str]
-    category_ids: dict[
-        Any, int
-    ]  # the data's own ids to indices into classes; a class may have several
+    category_ids: dict[Any, int]  # from the data's own ids to classes, which may have several
     findings: list[Finding] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)  # for detectron2's MetadataCatalog
     named: bool = True  # False where the format has no class names
@@ -115,13 +112,14 @@ class Dataset:
         return next((f.examples[0] for f in self.findings if f.message == MODEL_LABELLED), "")
 
     def objects(self) -> list[Annotation]:
-        """Every annotation but the crowd regions."""
-        return [a for record in self.records for a in record["annotations"] if not a["iscrowd"]]
+        return [annotation for record in self.records for annotation in objects_in(record)]
 
     def most_objects(self) -> int:
-        return max(
-            (sum(not a["iscrowd"] for a in r["annotations"]) for r in self.records), default=0
-        )
+        return max((len(objects_in(record)) for record in self.records), default=0)
+
+    def image_sides(self) -> np.ndarray:
+        """(N, 2): each image's short side, then its long one."""
+        return np.sort([(record["height"], record["width"]) for record in self.records], axis=1)
 
     def detection_cap(self) -> int:
         """COCO's 100 detections an image, or more where the fullest image needs them."""
@@ -148,6 +146,11 @@ class Dataset:
         if faults:
             raise ValueError(f"{self.source} cannot be used:{''.join(faults)}")
         return self
+
+
+def objects_in(record: Record) -> list[Annotation]:
+    """Every annotation but the crowd regions."""
+    return [annotation for annotation in record["annotations"] if not annotation["iscrowd"]]
 
 
 def annotation_area(annotation: Annotation) -> float:

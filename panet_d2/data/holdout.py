@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .dataset import Dataset, Record
+from .dataset import Dataset, Record, objects_in
 from .likeness import alike, contents, in_name_order, thumbnails
 
 __all__ = ["Cut", "hold_out", "hold_out_by_name"]
@@ -132,8 +132,7 @@ def _choose(
 
     groups = sorted(groups, key=rank)
     classes = [
-        {a["category_id"] for i in group for a in records[i]["annotations"] if not a["iscrowd"]}
-        for group in groups
+        {a["category_id"] for i in group for a in objects_in(records[i])} for group in groups
     ]
     having = defaultdict(list)
     for number, present in enumerate(classes):

@@ -16,8 +16,9 @@ from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
 from ..choices import one_of
+from ..config import on_gpu
 from .augment import Mosaic
-from .dataset import Dataset, Record
+from .dataset import Dataset, Record, objects_in
 from .mapper import RecordMapper
 from .prefetch import usable_cores
 
@@ -118,7 +119,7 @@ def _loader(cfg: CfgNode, items: Any, batches: Any) -> DataLoader:
         # Python 3.14's own way would copy the data to each worker, and run the user's script again.
         multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         # A thread then takes each batch from its worker, and a step's upload does not block.
-        pin_memory=bool(workers) and cfg.MODEL.DEVICE.startswith("cuda"),
+        pin_memory=bool(workers) and on_gpu(cfg),
     )
 
 
@@ -131,7 +132,7 @@ def learnable_records(cfg: CfgNode, dataset: Dataset) -> list[Record]:
             r for r in records if all("segmentation" in a or a["iscrowd"] for a in r["annotations"])
         ]
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
-        records = [r for r in records if any(not a["iscrowd"] for a in r["annotations"])]
+        records = [r for r in records if objects_in(r)]
     return records
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.dataset import Dataset, Record
+from ..data.dataset import Dataset, Record, objects_in
 from ..data.splits import match_classes
 from ..inference.counting import thresholds_of
 from ..weights.checkpoint import ModelCard
@@ -48,7 +48,7 @@ def count_scores(
     for record, own in zip(dataset.records, kept, strict=True):
         pairs.update(_pairs(record, own))
         excess = Counter(outcome.detection["class_index"] for outcome in own)
-        excess.subtract(a["category_id"] for a in record["annotations"] if not a["iscrowd"])
+        excess.subtract(a["category_id"] for a in objects_in(record))
         miscounts += sum(map(abs, excess.values()))
     objects = Counter(annotation["category_id"] for annotation in dataset.objects())
     found = Counter(outcome.detection["class_index"] for own in kept for outcome in own)

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import pycocotools.mask as mask_util
 
-from ..data.dataset import Dataset, Record
+from ..data.dataset import Dataset, Record, objects_in
 from ..inference.detections import Detection
 from ..masks.rle import to_rle
 from .matching import counted_detections, scored_box
@@ -58,7 +58,7 @@ def _pixel_errors(
 def mistakes(record: Record, outcomes: Sequence[Outcome]) -> tuple[dict[str, float], float]:
     """Quality is panoptic: the matches' summed IoU over matches + (false + unmatched) / 2."""
     counts = Counter(outcome.kind for outcome in outcomes)
-    objects = sum(not annotation["iscrowd"] for annotation in record["annotations"])
+    objects = len(objects_in(record))
     counts["missed"] = objects - len({outcome.truth for outcome in outcomes} - {None})
     weight = (len(outcomes) + objects) / 2
     total = sum(outcome.overlap for outcome in outcomes if outcome.correct)

@@ -12,18 +12,16 @@ from detectron2.utils import comm
 
 from ..config import load_config
 from ..data.dataset import Dataset
-from ..data.semantic import as_task
 from ..files import write_text
 from ..inference.detections import Detection
 from ..messages import LOG, is_our_log, on_screen, run_log
-from ..modeling.families import family_of
 from ..output_folder import OutputFolder
 from ..text import to_json
 from ..weights.checkpoint import last_checkpoint
 from .data_record import card_of, validation_sets
 from .evaluate import by_set, load_for_sets
 from .expected import unexpected_results
-from .loop import detect_all, score_detections
+from .loop import as_seen_by, detect_all, score_detections
 
 __all__ = ["evaluate_config"]
 
@@ -40,9 +38,7 @@ def evaluate_config(config: str, settings: Mapping[str, Any], *, resume: bool) -
             raise ValueError("There is no checkpoint to evaluate: set MODEL.WEIGHTS")
         if not (sets := validation_sets(cfg, None if cfg.DATASETS.TEST else card_of(source))):
             raise ValueError("There is no data to evaluate on: set DATASETS.TEST")
-        sets = {
-            name: as_task(data, semantic=family_of(cfg).semantic) for name, data in sets.items()
-        }
+        sets = {name: as_seen_by(cfg, data) for name, data in sets.items()}
         # detectron2 gives several sets one folder, in which each replaces the one before.
         places = {
             name: Path(f"{i}-{Path(name).stem}" if len(sets) > 1 else "")

@@ -12,18 +12,16 @@ from torch import nn
 
 from ..config import Config, apply_overrides, as_config, given_config, parse_overrides
 from ..data.dataset import Dataset
-from ..data.semantic import as_task
 from ..data.sources import Paths, Sources, listed
 from ..data.splits import match_classes, read_splits
+from ..fast import compile_if_it_pays
 from ..files import write_text
 from ..inference.build import load_model, registered_classes
-from ..inference.pipeline import Pipeline
 from ..messages import on_screen
-from ..modeling.families import family_of
 from ..text import to_json
 from ..weights.checkpoint import ModelCard
-from . import loop
 from .data_record import card_of, images_to_score, validation_edits, validation_sets
+from .loop import as_seen_by, detect_all, score_detections
 from .report import FIGURES, Scored, evaluation_of, report_folder
 from .results import read_results
 from .room import make_room
@@ -112,14 +110,14 @@ def _scored_model(
     all_images: bool,
 ) -> Iterator[Scored]:
     model, card = load_for_sets(source, datasets, cfg, overrides)
-    Pipeline(model, card.cfg).prepare_for(sum(len(data.records) for data in datasets.values()))
+    compile_if_it_pays(model, card.cfg, images=sum(len(d.records) for d in datasets.values()))
     for whole in datasets.values():
         dataset, notes = images_to_score(whole, {source: card}, all_images=all_images)
         for note in notes:
             logger.warning("%s", note)
-        dataset = as_task(dataset, semantic=family_of(card.cfg).semantic)
-        detections = loop.detect_all(model, card, dataset)
-        scores = loop.score_detections(card, dataset, detections)
+        dataset = as_seen_by(card.cfg, dataset)
+        detections = detect_all(model, card, dataset)
+        scores = score_detections(card, dataset, detections)
         yield Scored(dataset, detections, scores, card, notes)
 
 
@@ -140,8 +138,7 @@ def _own_validation(model: str, cfg: Config | None, settings: dict[str, Any]) ->
         datasets = validation_sets(cfg, card)
     except ValueError as error:
         raise ValueError(f"Cannot read the run's own data, so give --data. {error}") from error
-    semantic = family_of(cfg).semantic
-    datasets = {name: as_task(dataset, semantic=semantic) for name, dataset in datasets.items()}
+    datasets = {name: as_seen_by(cfg, dataset) for name, dataset in datasets.items()}
     if card and card.data and (edits := validation_edits(card.data, datasets)):
         logger.warning("The data has changed since the run: %s", "; ".join(edits))
     count = sum(len(dataset.records) for dataset in datasets.values())
@@ -156,7 +153,7 @@ def training_classes(cfg: Config) -> list[str]:
     alone = {"DATASETS.TEST": (), "DATASETS.TEST_MASKS": (), "DATASETS.HOLDOUT": 0.0}
     training = as_config(cfg)
     apply_overrides(training, alone)
-    return as_task(read_splits(training).train, semantic=family_of(cfg).semantic).classes
+    return as_seen_by(cfg, read_splits(training).train).classes
 
 
 def load_for_sets(
@@ -171,6 +168,5 @@ def load_for_sets(
         adapt=lambda cfg: make_room(cfg, datasets.values()),
     )
     for dataset in datasets.values():
-        task = as_task(dataset, semantic=family_of(card.cfg).semantic)
-        match_classes(card.classes, task, warn=True)
+        match_classes(card.classes, as_seen_by(card.cfg, dataset), warn=True)
     return model, card

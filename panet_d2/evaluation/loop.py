@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from detectron2.config import CfgNode
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import BN_MODULE_TYPES
@@ -31,6 +32,7 @@ from .scoring import Scores, score, tasks_of
 __all__ = [
     "LOSS_IMAGES",
     "Cancelled",
+    "as_seen_by",
     "detect_all",
     "evaluate",
     "score_detections",
@@ -42,6 +44,11 @@ LOSS_IMAGES = 100
 
 class Cancelled(Exception):
     """The caller asked for the work to stop."""
+
+
+def as_seen_by(cfg: CfgNode, dataset: Dataset) -> Dataset:
+    """With objects, or with their classes' areas for a semantic model."""
+    return as_task(dataset, semantic=family_of(cfg).semantic)
 
 
 def _own_share(records: list[Record]) -> list[Record]:
@@ -93,7 +100,7 @@ def detect_all(
     model: nn.Module, card: ModelCard, dataset: Dataset, cancelled: Callable[[], bool] = bool
 ) -> list[list[Detection]]:
     """A list for each record, with indices into the dataset's classes."""
-    dataset = as_task(dataset, semantic=family_of(card.cfg).semantic)
+    dataset = as_seen_by(card.cfg, dataset)
     class_of = match_classes(card.classes, dataset)
 
     def renumbered(detections: list[Detection]) -> list[Detection]:
@@ -112,7 +119,7 @@ def score_detections(
 ) -> Scores:
     """The metrics of :func:`detect_all`'s results under detectron2's keys, on every process."""
     cfg, scores = card.cfg, None
-    dataset = as_task(dataset, semantic=family_of(cfg).semantic)
+    dataset = as_seen_by(cfg, dataset)
     if comm.is_main_process():
         tasks = tasks_of(dataset, cfg.MODEL.MASK_ON, cfg.MODEL.KEYPOINT_ON)
         cap, sigmas = cfg.TEST.DETECTIONS_PER_IMAGE, cfg.TEST.KEYPOINT_OKS_SIGMAS

@@ -1,40 +1,29 @@
 """One HTML file with a model's scores, its counts, and the images that it does worst on."""
 
-import base64
 import math
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import cv2
-import jinja2
 import numpy as np
 
 from ..data.channels import as_picture
-from ..data.dataset import Dataset, Record
+from ..data.dataset import Dataset, Record, objects_in
 from ..data.images import read_record_image
 from ..inference.detections import Detection
 from ..inference.overlay import Shape, draw, draw_shapes, labels_as_detections
 from .counts import count_scores, counted
 from .errors import Outcome, image_errors, match_images, mistakes
+from .html import PICTURE_SIDE, as_address, fill_template
 from .pixels import label_maps
 from .scoring import Scores
 
 __all__ = ["render_page"]
 
-_WORST, _SIDE = 12, 640
+_WORST = 12
 _CLASSES_IN_MATRIX = 25
 _RIGHT, _WRONG = (230, 170, 40), (0, 90, 255)  # BGR: blue and orange, which all eyes tell apart
 _WORDS = {"class": "wrong class", "localisation": "poor outline", "background": "false"}
-
-
-def as_address(picture: np.ndarray) -> str:
-    """A BGR picture, at most 640 pixels across, for an ``img`` element's ``src``."""
-    factor = min(_SIDE / max(picture.shape[:2]), 1)
-    size = [max(round(side * factor), 1) for side in picture.shape[1::-1]]
-    jpeg = cv2.imencode(".jpg", cv2.resize(picture, size, interpolation=cv2.INTER_AREA))[1]
-    return f"data:image/jpeg;base64,{base64.b64encode(jpeg.tobytes()).decode()}"
 
 
 def render_page(
@@ -55,8 +44,8 @@ def render_page(
         worst = _worst_objects(dataset, [counted(own, thresholds) for own in outcomes])
         matrix = _matrix(counts)
     keys = (key for task in scores.values() for key, value in task.items() if not math.isnan(value))
-    text = (files(__package__) / "template.html").read_text(encoding="utf-8")
-    page = jinja2.Template(text, autoescape=True, undefined=jinja2.StrictUndefined).render(
+    return fill_template(
+        __package__,
         title=title,
         dataset=dataset,
         notes=notes,
@@ -66,7 +55,6 @@ def render_page(
         matrix=matrix,
         worst=worst,
     )
-    return page.encode(errors="backslashreplace").decode()  # A file's name may not be UTF-8.
 
 
 def _matrix(counts: dict[str, Any]) -> dict[str, Any]:
@@ -83,7 +71,7 @@ def _worst_objects(dataset: Dataset, outcomes: list[list[Outcome]]) -> list[dict
     ranked = []
     for record, own in zip(dataset.records, outcomes, strict=True):
         kinds, quality = mistakes(record, own)
-        objects = sum(not annotation["iscrowd"] for annotation in record["annotations"])
+        objects = len(objects_in(record))
         if wrong := objects + len(own) - 2 * kinds.pop("correct"):
             parts = [f"{count} {_WORDS.get(kind, kind)}" for kind, count in kinds.items() if count]
             caption = f"{objects} labelled, {len(own)} counted: {', '.join(parts)}"
@@ -129,7 +117,7 @@ def _object_pictures(
 def _view(boxes: list[list[float]], shape: Sequence[int]) -> tuple[slice, slice]:
     """The whole image; or if its mistakes would then be specks, the part with the most of them."""
     corners, sizes = np.split(np.array(boxes), 2, axis=1)
-    side = max(round(np.median(sizes.max(1)) * _SIDE / 12), _SIDE)
+    side = max(round(np.median(sizes.max(1)) * PICTURE_SIDE / 12), PICTURE_SIDE)
     if 2 * side > max(shape[:2]):
         return np.s_[:, :]
     cells, counts = np.unique((corners + sizes / 2) // side, axis=0, return_counts=True)

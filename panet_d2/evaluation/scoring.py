@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,14 +15,7 @@ from .panoptic import panoptic_scores
 from .pixels import pixel_counts, pixel_scores
 from .voc import voc_scores
 
-__all__ = [
-    "Scores",
-    "headline",
-    "main_metric",
-    "score",
-    "score_as_read",
-    "tasks_of",
-]
+__all__ = ["Scores", "headline", "main_metric", "score", "score_as_read", "tasks_of"]
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +117,13 @@ def main_metric(task: str) -> str:
     return {"sem_seg": "mIoU", "panoptic_seg": "PQ"}.get(task, "AP")
 
 
-def headline(scores: Scores) -> tuple[str, float]:
-    """The figure that ranks checkpoints: the main one of the model's most detailed output."""
-    task = list(scores)[-1]
-    return f"{task} {main_metric(task)}", scores[task][main_metric(task)]
+def headline(results: Mapping[str, Any]) -> tuple[str, float]:
+    """The figure that ranks checkpoints: the first set's main one, for its most detailed task.
+
+    Its name is empty if a project's own evaluator gives none that we know.
+    """
+    nested = {name: value for name, value in results.items() if isinstance(value, Mapping)}
+    for task, scores in reversed(nested.items()):
+        if (metric := main_metric(task)) in scores:
+            return f"{task} {metric}", scores[metric]
+    return headline(next(iter(nested.values()))) if nested else ("", math.nan)

@@ -1,6 +1,7 @@
 """The fast path for any detectron2 model, and the plain path that it is checked against."""
 
 import functools
+import logging
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from detectron2.config import CfgNode
 from detectron2.layers import ROIAlign
 from torch import nn
 
+from ..config import Config, on_gpu
 from ..layers.level_fusion import LevelFusion
 from ..layers.roi_align import FastROIAlign
 from ..layers.stand_ins import STOCK_TYPES, stock_type
@@ -16,14 +18,9 @@ from .compiling import CompiledForward, pays_to_compile
 from .graphs import Graphs
 from .precision import TRUNK_ONLY, HalfTrunk
 
-__all__ = [
-    "accelerate",
-    "apply_speed_settings",
-    "compile_model",
-    "pays_to_compile",
-    "use_plain_path",
-]
+__all__ = ["accelerate", "apply_speed_settings", "compile_if_it_pays", "use_plain_path"]
 
+logger = logging.getLogger(__name__)
 _REPLACEMENTS = (
     backbone.REPLACEMENTS
     | layers.REPLACEMENTS
@@ -87,6 +84,14 @@ def compile_model(model: Any) -> Any:
     return model
 
 
+def compile_if_it_pays(model: nn.Module, cfg: Config, *, steps: int = 0, images: int = 0) -> None:
+    """For a job of this many training steps, or images to predict, unless the user has chosen."""
+    is_open = cfg.SPEED.ACCELERATE and not cfg.is_users("SPEED.COMPILE")
+    if is_open and pays_to_compile(cfg.MODEL.DEVICE, steps=steps, images=images):
+        logger.info("The job is long enough to compile the model, which takes a few minutes")
+        compile_model(model)
+
+
 def use_plain_path(model: nn.Module) -> nn.Module:
     """Put a model on stock modules and torchvision's ROIAlign, as the authors' code runs."""
     vars(model).pop("accelerate_again", None)
@@ -103,7 +108,7 @@ def use_plain_path(model: nn.Module) -> nn.Module:
 
 def apply_speed_settings(model: nn.Module, cfg: CfgNode) -> nn.Module:
     """Put a built model on the path that ``cfg.SPEED`` asks for."""
-    speed, on_gpu = cfg.SPEED, torch.device(cfg.MODEL.DEVICE).type == "cuda"
+    speed = cfg.SPEED
     if speed.PRECISION == TRUNK_ONLY:
         trunk = getattr(getattr(model, "backbone", None), "bottom_up", None)
         if trunk is None:
@@ -111,5 +116,5 @@ def apply_speed_settings(model: nn.Module, cfg: CfgNode) -> nn.Module:
         trunk.forward = HalfTrunk(trunk)
     if not speed.ACCELERATE:
         return use_plain_path(model)
-    graphs = speed.CUDA_GRAPHS and on_gpu  # A checkpoint's config also opens on a CPU.
+    graphs = speed.CUDA_GRAPHS and on_gpu(cfg)  # A checkpoint's config also opens on a CPU.
     return accelerate(model, compile=speed.COMPILE, kernels=speed.KERNELS, cuda_graphs=graphs)

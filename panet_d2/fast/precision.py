@@ -5,6 +5,7 @@ from detectron2.config import CfgNode
 from torch import Tensor, nn
 
 from ..choices import one_of
+from ..config import on_gpu
 
 __all__ = ["TRUNK_ONLY", "HalfTrunk", "autocast", "compute_dtype"]
 
@@ -19,7 +20,7 @@ def compute_dtype(cfg: CfgNode, *, training: bool) -> torch.dtype:
         return torch.float32
     if precision != "auto":
         return getattr(torch, precision)
-    if torch.device(cfg.MODEL.DEVICE).type != "cuda":
+    if not on_gpu(cfg):
         return torch.bfloat16 if training and cfg.SOLVER.AMP.ENABLED else torch.float32
     if torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16 if training or cfg.SPEED.ACCELERATE else torch.float32

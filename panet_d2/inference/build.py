@@ -15,7 +15,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.utils import comm
 from torch import nn
 
-from ..config import Config, Rank, apply_overrides, as_config, choose, flatten, require
+from ..config import Config, Rank, apply_overrides, as_config, choose, flatten, on_gpu, require
 from ..config.lazy import is_lazy, lazy_of
 from ..fast import apply_speed_settings
 from ..modeling.families import family_of, find_family
@@ -50,7 +50,7 @@ def build_model(cfg: CfgNode, *, name_unused: bool = False) -> nn.Module:
         name_unused: warn of the user's ``MODEL`` keys that no part of this model reads.
     """
     cfg = as_config(cfg)
-    if cfg.MODEL.DEVICE.startswith("cuda") and not torch.cuda.is_available():
+    if on_gpu(cfg) and not torch.cuda.is_available():
         raise ValueError(
             f"MODEL.DEVICE is {cfg.MODEL.DEVICE}, but there is no CUDA device; use cpu"
         )

@@ -11,6 +11,7 @@ from detectron2.modeling import GeneralizedRCNN, detector_postprocess
 from detectron2.structures import Boxes, Instances
 from torch import nn
 
+from ..config import on_gpu
 from ..data.augment import ResizeToFit
 from ..data.channels import select_channels
 from ..data.mapper import to_model_format
@@ -63,7 +64,7 @@ def model_input(
         if short := cfg.INPUT.MIN_SIZE_TEST:
             resize = ResizeToFit([short, short], cfg.INPUT.MAX_SIZE_TEST).get_transform(pixels)
             size = resize.new_h, resize.new_w
-        if for_run_model and device.has_gpu(cfg) and device.can_resize((height, width), size):
+        if for_run_model and on_gpu(cfg) and device.can_resize((height, width), size):
             item["resize_to"] = size
         else:
             pixels = device.resized_on_host(pixels, size)
@@ -90,7 +91,7 @@ def run_model(model: Any, cfg: CfgNode, inputs: list[dict[str, Any]]) -> list[di
     for instances in found:
         if instances.has("pred_masks"):
             instances.mask_grids = instances.get_fields().pop("pred_masks")[:, 0].float()
-    if device.has_gpu(cfg):
+    if on_gpu(cfg):
         device.add_mask_edges(found, sizes)
     outputs = device.on_host([{"instances": instances} for instances in found], place)
     return [

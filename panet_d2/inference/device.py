@@ -11,7 +11,6 @@ import numpy as np
 import pycocotools.mask as mask_util
 import torch
 import torch.nn.functional as F
-from detectron2.config import CfgNode
 from detectron2.data.transforms import ResizeTransform
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
@@ -21,13 +20,9 @@ from ..fast.giving_way import give_way
 from ..masks.paste import paste_as_edges, paste_as_rle, rles_from_edges
 from ..masks.rle import subtract
 
-__all__ = ["add_mask_edges", "can_resize", "has_gpu", "on_host", "resized_on_host", "uploaded"]
+__all__ = ["add_mask_edges", "can_resize", "on_host", "resized_on_host", "uploaded"]
 
 _LARGEST_PINNED = 1 << 27  # Pinned memory is never given back, so more bytes take the slow way.
-
-
-def has_gpu(cfg: CfgNode) -> bool:
-    return torch.device(cfg.MODEL.DEVICE).type == "cuda"
 
 
 class _OnTrial:

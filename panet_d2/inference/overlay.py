@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ..data.channels import as_picture
-from ..data.dataset import Dataset, Record
+from ..data.dataset import Dataset, Record, objects_in
 from ..data.images import read_record_image
 from ..masks.rle import crop, to_rle
 from .detections import Detection
@@ -168,7 +168,7 @@ def _deepest(mask: np.ndarray) -> np.ndarray:
 def labels_as_detections(record: Record) -> list[Detection]:
     """A record's objects in the form that :func:`draw` takes."""
     detections = []
-    for annotation in (a for a in record["annotations"] if not a["iscrowd"]):
+    for annotation in objects_in(record):
         x0, y0, x1, y1 = annotation["bbox"]
         box = [x0, y0, x1 - x0, y1 - y0]
         detection: Detection = {"class_index": annotation["category_id"], "score": 1.0, "bbox": box}

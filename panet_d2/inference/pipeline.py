@@ -15,10 +15,8 @@ import torch
 from detectron2.config import CfgNode
 from torch import nn
 
-from ..config import as_config
 from ..data.inputs import Frame
 from ..data.prefetch import BYTES_AHEAD, map_ahead, usable_cores
-from ..fast import compile_model, pays_to_compile
 from ..modeling.families import family_of
 from ..progress import progress_bar
 from .counting import suppress_duplicates
@@ -86,13 +84,6 @@ class Pipeline:
         self._largest_batch = cfg.TEST.BATCH_SIZE or _LARGEST_BATCH
         padder = model if hasattr(model, "size_divisibility") else getattr(model, "backbone", None)
         self._padding = max(getattr(padder, "size_divisibility", 0), 1)
-
-    def prepare_for(self, images: int) -> None:
-        """Compile the model, if this many images win back the time that it takes."""
-        cfg = as_config(self.cfg)
-        free = cfg.SPEED.ACCELERATE and not cfg.is_users("SPEED.COMPILE")
-        if free and pays_to_compile(cfg.MODEL.DEVICE, images=images):
-            compile_model(self.model)
 
     def run(
         self, frames: Iterable[Frame], *, ahead: bool = True, outputs: bool = False

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from ..config import Config, Origin, Rank, choose, require
 from ..config.lazy import lazy_of
 from ..data.check import object_sides
-from ..data.dataset import Dataset
+from ..data.dataset import Dataset, objects_in
 from ..data.loader import learnable_records
 from ..data.splits import Splits
 from ..evaluation.room import make_room
@@ -32,10 +32,10 @@ logger = logging.getLogger(__name__)
 
 def fit_to_sizes(cfg: Config, train: Dataset) -> None:
     """Fit anchors, grids or crops to the objects as they are at the test size."""
-    images = np.sort([(record["height"], record["width"]) for record in train.records], axis=1)
+    images = train.image_sides()
     limits = np.divide((cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST), images).min(1)
     scales = limits if cfg.INPUT.MIN_SIZE_TEST else np.ones(len(images))
-    counts = [sum(not a["iscrowd"] for a in record["annotations"]) for record in train.records]
+    counts = [len(objects_in(record)) for record in train.records]
     sides = object_sides(train) * np.repeat(scales, counts)[:, None]
     side = float(np.median(np.sqrt(images.prod(1)) * scales))
     family = family_of(cfg)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..choices import one_of
-from ..config import Config, flatten, shipped_configs
-from ..data.dataset import Dataset
+from ..config import Config, flatten, on_gpu, shipped_configs
+from ..data.dataset import Dataset, objects_in
 from ..modeling.backbone.timm import is_plain_vit
 from ..modeling.backbone.vit import TOKEN_STRIDE
 from ..modeling.families import Demand, family_of
@@ -16,7 +16,7 @@ from ..weights.checkpoint import Checkpoint
 from ..weights.timm import HUB_PREFIX, hub_architecture, hub_name
 from .images import channel_settings
 
-__all__ = ["Tier", "choose_config", "model_settings", "on_gpu", "sizes_by_class", "tier_for"]
+__all__ = ["Tier", "choose_config", "model_settings", "sizes_by_class", "tier_for"]
 
 SIZES = ("small", "medium", "large")
 _VIT_SMALL, _VIT_BASE = "vit_small_patch14_reg4_dinov2.lvd142m", "vit_base_patch14_dinov2.lvd142m"
@@ -60,10 +60,6 @@ _TIERS = (
 )
 
 
-def on_gpu(cfg: Config) -> bool:
-    return cfg.MODEL.DEVICE.startswith("cuda")
-
-
 def tier_for(cfg: Config, size: str | None) -> Tier:
     return _TIERS[SIZES.index(one_of("--size", size or "medium", SIZES)) + on_gpu(cfg)]
 
@@ -90,7 +86,7 @@ def sizes_by_class(train: Dataset) -> list[np.ndarray]:
     """For each class that has objects, their √(box area) as shares of the image's short side."""
     sizes = defaultdict(list)
     for record in train.records:
-        for annotation in (a for a in record["annotations"] if not a["iscrowd"]):
+        for annotation in objects_in(record):
             x0, y0, x1, y1 = annotation["bbox"]
             short = min(record["height"], record["width"])
             sizes[annotation["category_id"]].append(((x1 - x0) * (y1 - y0)) ** 0.5 / short)
@@ -98,7 +94,7 @@ def sizes_by_class(train: Dataset) -> list[np.ndarray]:
 
 
 def _sizes_at_test(cfg: Config, train: Dataset) -> list[np.ndarray]:
-    unresized = np.median([min(record["height"], record["width"]) for record in train.records])
+    unresized = np.median(train.image_sides()[:, 0])
     return [sizes * (cfg.INPUT.MIN_SIZE_TEST or unresized) for sizes in sizes_by_class(train)]
 
 

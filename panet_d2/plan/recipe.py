@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from detectron2.utils import comm
 
-from ..config import Config, Rank, choose, flatten
+from ..config import Config, Rank, choose, flatten, on_gpu
 from ..data.dataset import Dataset
 from ..data.splits import Splits
 from ..data.symmetry import Symmetry
@@ -16,7 +16,7 @@ from ..modeling.families import family_of
 from ..weights.checkpoint import Checkpoint
 from ..weights.settings import describe, is_detector, source_settings
 from .fit import fit_to_sizes
-from .model_choice import model_settings, on_gpu, sizes_by_class, tier_for
+from .model_choice import model_settings, sizes_by_class, tier_for
 from .schedule import follow_batch, reuse_batches
 from .tiles import choose_tile_size, with_tiles
 
@@ -98,7 +98,7 @@ class Recipe:
 
 
 def _choose_image_size(cfg: Config, train: Dataset, limits: tuple[int, int]) -> None:
-    sides = np.sort([(record["height"], record["width"]) for record in train.records], axis=1)
+    sides = train.image_sides()
     typical = np.median(np.concatenate(sizes_by_class(train)))
     wanted = max(np.median(sides[:, 0]), 0 if train.semantic else _SMALL_OBJECT / typical)
     short = int(np.clip(round(wanted / 32) * 32, *limits))

@@ -95,10 +95,8 @@ def reuse_batches(cfg: Config, train: Dataset) -> dict[str, int]:
     timm, batch = cfg.MODEL.TIMM, cfg.SOLVER.IMS_PER_BATCH
     if not (timm.CACHE_GIB and timm.FREEZE_AT == 5 and is_plain_vit(timm.NAME)):
         return {}
-    shape = np.mean(
-        [max(r["height"], r["width"]) / min(r["height"], r["width"]) for r in train.records]
-    )
-    pixels = max(cfg.INPUT.MIN_SIZE_TRAIN) ** 2 * shape
+    short, long = train.image_sides().T
+    pixels = max(cfg.INPUT.MIN_SIZE_TRAIN) ** 2 * np.mean(long / short)
     room = int(timm.CACHE_GIB * 2**30 / (batch * token_bytes(timm.NAME, pixels)))
     epoch = math.ceil(len(train.records) / batch)
     distinct = epoch * min(math.ceil(cfg.SOLVER.MAX_ITER / _USES / epoch), room // epoch)

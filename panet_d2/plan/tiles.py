@@ -26,7 +26,7 @@ def _shrunk(train: Dataset, short: int, long: float) -> tuple[float, float]:
 
     Each class counts alike, so that one of many large objects does not hide the small ones.
     """
-    sides = np.sort([(record["height"], record["width"]) for record in train.records], axis=1)
+    sides = train.image_sides()
     own_short, own_long = np.median(sides, axis=0)
     factor = max(own_short / short, own_long / long)
     typical = np.median([np.median(sizes) for sizes in sizes_by_class(train)]) * own_short

@@ -18,6 +18,7 @@ from ..config import given_config, parse_overrides
 from ..data.inputs import Frame, Input, count_frames, gather_inputs, read_frames
 from ..data.sources import Paths, listed
 from ..data.writers import FORMATS
+from ..fast import compile_if_it_pays
 from ..inference.detections import Detection
 from ..inference.pipeline import Result
 from ..inference.predictor import Predictor
@@ -85,7 +86,7 @@ def predict(
             tiling = {} if tile is None else {"TEST.TILE.SIZE": tile}
             overrides = tiling | parse_overrides(settings)
             model = Predictor(model, overrides, cfg=given_config(config), threshold=threshold)
-            model.pipeline.prepare_for(count_frames(files))
+            compile_if_it_pays(model.model, model.cfg, images=count_frames(files))
         elif settings or (threshold, tile, config) != (None, None, None):
             raise ValueError("A Predictor has its threshold, tiles and settings; give them to it")
         job = _Job(model, listed(save), listed(classes), format, track)

@@ -16,6 +16,7 @@ from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
 
 from ..data.dataset import Dataset
 from ..evaluation.loop import Cancelled
+from ..evaluation.scoring import headline
 from ..layers.ramp import ramps_in
 from ..messages import on_screen
 from ..plan.plan import Plan
@@ -26,7 +27,7 @@ from .batches import BadImage, TrainingBatches
 from .hooks import WRITE_PERIOD, Saving, Scoring, Writing
 from .run_folder import RunFolder
 from .step import TrainingStep
-from .validation import Validation, as_floats, headline_of, loss_figures, score_sets
+from .validation import Validation, as_floats, loss_figures, score_sets
 
 __all__ = ["TrainingLoop"]
 
@@ -140,7 +141,7 @@ class TrainingLoop(DefaultTrainer):
         if self.plan.start.inherits and not self.steps_done and ours_to_score:
             with torch.random.fork_rng(devices=[]):
                 start = score_sets(self.step.bare_model, self.card, self.datasets)[0]
-            logger.info("Step 0: %s %.1f", *headline_of(start) or ("", math.nan))
+            logger.info("Step 0: %s %.1f", *headline(start))
         if self.resumed:
             self._catch_up()
 
@@ -209,7 +210,7 @@ class TrainingLoop(DefaultTrainer):
             # An EvalHook would take the run for finished, and wait for the other processes.
             self.iter = min(self.iter, self.max_iter - 2)
             raise
-        if self.plan.cfg.SOLVER.PATIENCE and not headline_of(results):
+        if self.plan.cfg.SOLVER.PATIENCE and not headline(results)[0]:
             self.stop_with(ValueError("SOLVER.PATIENCE needs a validation with AP, mIoU or PQ"))
         # A model whose parts are still coming in is no candidate, unless the run ends with it.
         candidate = not self.ramp_steps_left() or self.steps_done >= self.max_iter

@@ -15,7 +15,7 @@ from detectron2.structures import Boxes, pairwise_iou
 from detectron2.utils import comm
 
 from ..compat import optional_import
-from ..data.dataset import Record
+from ..data.dataset import Record, objects_in
 from ..data.images import read_record_image
 from ..data.loader import learnable_records
 from ..files import atomic_write
@@ -175,7 +175,7 @@ class StagedTrainer(PANetTrainer):
         }
 
     def _mask_overlaps(self, record: Record, masks: list) -> torch.Tensor:
-        size, objects = (record["height"], record["width"]), _countable(record)
+        size, objects = (record["height"], record["width"]), objects_in(record)
         truths: Any = [to_rle(annotation["segmentation"], *size) for annotation in objects]
         overlaps = mask_util.iou(masks, truths, [False] * len(truths)) if masks and truths else []
         return torch.tensor(overlaps, dtype=torch.float32).view(len(masks), len(truths))
@@ -272,12 +272,8 @@ class StagedTrainer(PANetTrainer):
         self.rcnn.background_threshold.fill_(tune_threshold(best))
 
 
-def _countable(record: Record) -> list:
-    return [annotation for annotation in record["annotations"] if not annotation["iscrowd"]]
-
-
 def _objects(record: Record) -> tuple[Boxes, torch.Tensor]:
-    objects = _countable(record)
+    objects = objects_in(record)
     classes = torch.tensor([annotation["category_id"] for annotation in objects], dtype=torch.long)
     return Boxes(torch.tensor([annotation["bbox"] for annotation in objects])), classes
 

@@ -11,10 +11,10 @@ from detectron2.config import CfgNode
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
-from ..config import parse_overrides
+from ..config import on_gpu, parse_overrides
 from ..data.sources import Paths, Sources
 from ..evaluation.expected import unexpected_results
-from ..fast import compile_model, pays_to_compile
+from ..fast import compile_if_it_pays
 from ..inference.build import build_model
 from ..messages import LOG, on_screen, run_log
 from ..modeling.families import family_of
@@ -92,7 +92,7 @@ def train(
             build_model(plan.cfg, name_unused=True)
             return plan.describe()
         work = functools.partial(run_request, request, resume=resume)
-        cuda, places = cfg.MODEL.DEVICE.startswith("cuda"), (num_gpus, num_machines, machine_rank)
+        cuda, places = on_gpu(cfg), (num_gpus, num_machines, machine_rank)
         if summary := launch(work, cuda, *places, dist_url):
             return summary
         last = folder.last_checkpoint()  # On another machine than the first, there may be none.
@@ -133,11 +133,8 @@ def run_request(
         trainer = (StagedTrainer if family_of(plan.cfg).staged else PANetTrainer)(plan)
         trainer.resume_or_load(resume)
         # Not a setting of the plan, or every prediction from the checkpoint would compile too.
-        steps, cfg = trainer.max_iter - trainer.start_iter, plan.cfg
-        is_open = cfg.SPEED.ACCELERATE and not cfg.is_users("SPEED.COMPILE")
-        if is_open and pays_to_compile(cfg.MODEL.DEVICE, steps=steps):
-            logger.info("The run is long enough to compile the model, which takes a few minutes")
-            compile_model(trainer.step.bare_model)
+        steps = trainer.max_iter - trainer.start_iter
+        compile_if_it_pays(trainer.step.bare_model, plan.cfg, steps=steps)
         trainer.register_hooks([_StartLog(start_log)])
         with unexpected_results(plan.cfg):
             trainer.train()

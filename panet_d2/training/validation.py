@@ -9,15 +9,13 @@ from typing import Any
 from torch import nn
 
 from ..data.dataset import Dataset
-from ..data.semantic import as_task
 from ..evaluation.evaluate import by_set
-from ..evaluation.loop import detect_all, score_detections, validation_losses
-from ..evaluation.scoring import main_metric
+from ..evaluation.loop import as_seen_by, detect_all, score_detections, validation_losses
+from ..evaluation.scoring import headline
 from ..evaluation.thresholds import choose_thresholds
-from ..modeling.families import family_of
 from ..weights.checkpoint import ModelCard
 
-__all__ = ["Validation", "as_floats", "headline_of", "loss_figures", "score_sets"]
+__all__ = ["Validation", "as_floats", "loss_figures", "score_sets"]
 
 logger = logging.getLogger(__name__)
 
@@ -49,24 +47,16 @@ class Validation:
             candidate: False while the model is neither fit to be the best, nor stalled.
         """
         self.step, self.results = step, results
-        if not (headline := headline_of(results)):
+        name, score = headline(results)
+        if not name:
             return False
-        logger.info("Step %d: %s %.1f", step, *headline)
+        logger.info("Step %d: %s %.1f", step, name, score)
         self.stale += candidate
-        score = 0.0 if math.isnan(headline[1]) else headline[1]
+        score = 0.0 if math.isnan(score) else score
         # While the score is still 0, the newest weights are the better bet.
         if candidate and (score > self.best or self.best <= 0):
             self.best, self.best_step, self.stale = score, step, 0
         return self.best_step == step
-
-
-def headline_of(results: Mapping[str, Any]) -> tuple[str, float] | None:
-    """The figure that ranks checkpoints: the first set's main one, for its most detailed task."""
-    nested = {name: value for name, value in results.items() if isinstance(value, Mapping)}
-    for task, scores in reversed(nested.items()):
-        if (metric := main_metric(task)) in scores:
-            return f"{task} {metric}", scores[metric]
-    return headline_of(next(iter(nested.values()))) if nested else None
 
 
 def as_floats(results: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,8 +71,7 @@ def score_sets(
     cancelled: Callable[[], bool] = bool,
 ) -> tuple[dict[str, Any], list[float]]:
     """The scores, and for each class the threshold at which the counts come out right."""
-    semantic = family_of(card.cfg).semantic
-    sets = {name: as_task(dataset, semantic=semantic) for name, dataset in datasets.items()}
+    sets = {name: as_seen_by(card.cfg, dataset) for name, dataset in datasets.items()}
     found = {name: detect_all(model, card, dataset, cancelled) for name, dataset in sets.items()}
     results = {name: score_detections(card, sets[name], found[name]) for name in sets}
     return by_set(results), choose_thresholds(card, zip(sets.values(), found.values(), strict=True))

@@ -10,7 +10,8 @@ from padded import R18, config, scene
 from torch import nn
 
 from panet_d2 import accelerate
-from panet_d2.fast import compile_model, compiling, graphs, pays_to_compile, use_plain_path
+from panet_d2.fast import compile_model, compiling, graphs, use_plain_path
+from panet_d2.fast.compiling import pays_to_compile
 from panet_d2.fast.precision import compute_dtype
 from panet_d2.layers.ramp import Ramp
 

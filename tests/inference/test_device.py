@@ -13,14 +13,14 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from panet_d2 import Predictor, read_dataset
 from panet_d2.data import loader
-from panet_d2.inference import device
+from panet_d2.inference import detections, device
 from panet_d2.inference.detections import model_input, run_model
 from panet_d2.masks.paste import paste_as_edges, paste_as_rle, rles_from_edges
 
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(device, "has_gpu", lambda _: True)
+    monkeypatch.setattr(detections, "on_gpu", lambda _: True)
     for step in (device._RESIZE, device._PASTE):
         monkeypatch.setattr(step, "checked", False)
         monkeypatch.setattr(step, "failed", False)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from detectron2.config import CfgNode
 
-from ...config import apply_overrides, load_config
+from ...config import apply_overrides, load_config, on_gpu
 from ...data.dataset import Record
 from ...inference.onnx_model import is_onnx
 from ...modeling.variants import variants
@@ -66,7 +66,7 @@ def make_contender(
         graphs = not case.training and cfg.MODEL.META_ARCHITECTURE == "GeneralizedRCNN"
         apply_overrides(cfg, {"SPEED.COMPILE": True, "SPEED.CUDA_GRAPHS": graphs})
     elif name not in ("ours", "tuned"):
-        half = "float16" if cfg.MODEL.DEVICE.startswith("cuda") else "bfloat16"
+        half = "float16" if on_gpu(cfg) else "bfloat16"
         plain = {
             "SPEED.ACCELERATE": False,
             "SPEED.PRECISION": half if name == "mixed" else "float32",

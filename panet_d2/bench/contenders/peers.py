@@ -13,6 +13,7 @@ from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.transforms.functional import to_tensor
 
+from ...data.dataset import objects_in
 from ...data.images import read_image
 from ...inference.detections import model_input, run_model, to_detections
 from ...inference.onnx_model import OnnxModel
@@ -96,7 +97,7 @@ class Torchvision(Contender):
     def train(self) -> None:
         targets = []
         for record in self.records:
-            objects = [a for a in record["annotations"] if not a["iscrowd"]]
+            objects = objects_in(record)
             rles = [to_rle(a["segmentation"], record["height"], record["width"]) for a in objects]
             target = {
                 "boxes": torch.tensor([a["bbox"] for a in objects], dtype=torch.float32),

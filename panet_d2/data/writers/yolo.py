@@ -7,7 +7,7 @@ import numpy as np
 import yaml
 
 from ...masks.rle import to_rle
-from ..dataset import Annotation, Record
+from ..dataset import Annotation, Record, objects_in
 from .base import DatasetWriter
 from .outlines import Part, is_faithful, joined, trace
 
@@ -31,7 +31,7 @@ class YoloWriter(DatasetWriter):
 
     def write(self, record: Record, image: Path) -> None:
         self._splits.add(record.get("split", ""))
-        objects = [annotation for annotation in record["annotations"] if not annotation["iscrowd"]]
+        objects = objects_in(record)
         if regions := len(record["annotations"]) - len(objects) + len(record.get("ignored", ())):
             self.cannot_hold("crowds and regions to ignore", image, objects=regions)
         lines = [
