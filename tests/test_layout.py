@@ -26,6 +26,14 @@ def test_help_does_not_import_torch():
     assert "--data" in done.stdout and "argparse" in done.stderr and "torch" not in done.stderr
 
 
+def test_importing_loads_nothing_that_only_charts_need():
+    code = "import sys, panet_d2; print(*sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True, env=ENVIRONMENT
+    )
+    assert "matplotlib.figure" not in done.stdout.split()
+
+
 def test_missing_detectron2_says_how_to_get_it():
     code = "import sys; sys.modules['detectron2'] = None; import panet_d2"
     done = subprocess.run(

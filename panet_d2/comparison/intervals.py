@@ -4,7 +4,6 @@ import math
 from typing import TypedDict
 
 import numpy as np
-from scipy.special import stdtrit
 
 __all__ = ["Difference", "difference"]
 
@@ -24,6 +23,8 @@ def difference(model: np.ndarray, baseline: np.ndarray) -> Difference:
     The bootstrap already holds each seed's own luck with the images, so only the seeds' spread
     beyond that is added. With one seed, the interval covers the images alone.
     """
+    from scipy.special import stdtrit  # Here, so that no other command holds it in memory.
+
     paired = model - baseline
     value, seeds = float(paired[:, 0].mean()), len(paired)
     shifts = paired[:, 1:] - paired[:, :1]

@@ -7,7 +7,6 @@ from ..data.images import read_record_image
 from ..evaluation.html import as_address, fill_template
 from ..inference.overlay import draw, labels_as_detections
 from . import tables
-from .charts import draw_charts
 from .report import Entry
 
 __all__ = ["render_page"]
@@ -24,6 +23,8 @@ def _pictures(index: int, entries: list[Entry], dataset: Dataset) -> list[tuple[
 
 
 def render_page(report: dict[str, Any], entries: list[Entry], dataset: Dataset) -> str:
+    from .charts import draw_charts  # Predicting must not pay for matplotlib.
+
     return fill_template(
         __package__,
         report=report,

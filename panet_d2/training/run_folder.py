@@ -17,7 +17,6 @@ from ..messages import LOG, is_our_log
 from ..output_folder import OutputFolder
 from ..text import to_json
 from ..weights.checkpoint import ModelCard, last_checkpoint, read_checkpoint, write_checkpoint
-from .curves import plot_curves
 
 __all__ = ["RunFolder"]
 
@@ -150,6 +149,8 @@ class RunFolder:
 
     def draw_curves(self) -> None:
         if (metrics := self.metrics()) and self._may_write(_CURVES):
+            from .curves import plot_curves  # Predicting must not pay for matplotlib.
+
             plot_curves(metrics, self.path / _CURVES)
 
     def save(
