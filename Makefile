@@ -1,8 +1,9 @@
 BIN := .conda/bin
 READY := .conda/.ready
 # The tests that train no model at length, compile nothing and start no other process.
-QUICK_TESTS := $(addprefix tests/,comparison data evaluation layers modeling fast/test_cpu.py \
-	weights/test_real_files.py test_layout.py test_packaging.py test_released.py)
+QUICK_TESTS := $(addprefix tests/,comparison data evaluation layers fast/test_cpu.py \
+	$(patsubst %,modeling/test_%.py,reference refining solo stlnet rcnn) \
+	weights/test_real_files.py test_packaging.py test_released.py) --ignore tests/data/test_limits.py
 
 .PHONY: demo test test-quick lint env
 

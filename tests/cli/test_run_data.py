@@ -13,7 +13,7 @@ from panet_d2.data.holdout import hold_out_by_name
 from panet_d2.data.sources import Sources
 from panet_d2.data.splits import read_splits
 from panet_d2.data.synthetic import generate_shapes
-from panet_d2.evaluation import loop
+from panet_d2.evaluation import evaluate
 from panet_d2.evaluation.data_record import holdout_of, images_to_score, record_data
 from panet_d2.training import validation
 from panet_d2.weights.checkpoint import ModelCard
@@ -35,7 +35,7 @@ def scored(monkeypatch):
         sets.append({record["file_name"].rpartition("/")[2] for record in dataset.records})
         return {"bbox": {"AP": 1.0}}
 
-    for module in (validation, loop):
+    for module in (validation, evaluate):
         monkeypatch.setattr(module, "score_detections", score)
     return sets
 
