@@ -8,7 +8,16 @@ __all__ = ["add_commands"]
 
 
 def add_commands(verbs: Any) -> None:
-    add = verb(verbs, "bench", "Time a model beside its peers.", "data masks json config settings")
+    add = verb(
+        verbs,
+        "bench",
+        "Time a model beside its peers.",
+        "data",
+        "masks",
+        "json",
+        "config",
+        "settings",
+    )
     add(
         "model",
         nargs="?",

@@ -10,13 +10,15 @@ _FORMAT = "of the new dataset (default: coco, with polygons)"
 
 
 def add_commands(verbs: Any) -> None:
-    add = verb(verbs, "check", "Report on a dataset; exit with 2 if it is unusable.", "data json")
+    add = verb(
+        verbs, "check", "Report on a dataset; exit with 2 if it is unusable.", "data", "json"
+    )
     add("data", metavar="DATA", help=DATA)
     add("--masks", default="", metavar="DIR", help="folder of label maps")
     add("--sheet", metavar="FILE", help="draw labelled samples into this image")
 
     summary = "Write a dataset in another format, or import another tool's checkpoint."
-    add = verb(verbs, "convert", summary, "data config settings")
+    add = verb(verbs, "convert", summary, "data", "config", "settings")
     checkpoint = "a checkpoint of the PANet authors, torchvision or detectron2"
     add("source", metavar="SOURCE", help=f"a dataset; or {checkpoint}")
     add("--output", required=True, help="a folder for a dataset, or MODEL.pth for a checkpoint")

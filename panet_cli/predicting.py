@@ -9,7 +9,15 @@ __all__ = ["add_commands"]
 
 def add_commands(verbs: Any) -> None:
     add = verb(
-        verbs, "eval", "Score a model or a results file.", "tile data masks json config settings"
+        verbs,
+        "eval",
+        "Score a model or a results file.",
+        "tile",
+        "data",
+        "masks",
+        "json",
+        "config",
+        "settings",
     )
     add("model", nargs="?", metavar="MODEL", help=MODEL)
     add("--data", **MANY, metavar="VAL", help=f"{SETS} (default: the run's validation images)")
@@ -21,7 +29,7 @@ def add_commands(verbs: Any) -> None:
     add("--output", metavar="DIR", help="write the figures, and a page with the worst images")
     add("--predictions", metavar="FILE", help="a COCO results file to score instead of a model")
 
-    add = verb(verbs, "predict", "Find objects in images and videos.", "tile config settings")
+    add = verb(verbs, "predict", "Find objects in images and videos.", "tile", "config", "settings")
     add("model", metavar="MODEL", help=MODEL)
     add("inputs", nargs="+", metavar="FILE_OR_FOLDER")
     add("--output", required=True, metavar="DIR")

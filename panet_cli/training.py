@@ -8,7 +8,7 @@ __all__ = ["add_commands"]
 
 
 def add_commands(verbs: Any) -> None:
-    add = verb(verbs, "train", "Train a model.", "data masks val recipe settings")
+    add = verb(verbs, "train", "Train a model.", "data", "masks", "val", "recipe", "settings")
     add("--data", **MANY, metavar="TRAIN", help=SETS)
     add("--val", **MANY, help="validation data (default: the data's own split, or 15%% held out)")
     add("--config", help="a YAML file or a name like quick/panet (default: chosen for you)")
@@ -27,7 +27,11 @@ def add_commands(verbs: Any) -> None:
         verbs,
         "export",
         "Write a model that runs without detectron2.",
-        "data masks val config settings",
+        "data",
+        "masks",
+        "val",
+        "config",
+        "settings",
     )
     add("model", metavar="MODEL", help=MODEL)
     add("--format", choices=["onnx", "torchscript"], help="default: by the name of --output")
@@ -41,7 +45,11 @@ def add_commands(verbs: Any) -> None:
         verbs,
         "compare",
         "Does a model beat its baseline on this data?",
-        "data masks val recipe settings",
+        "data",
+        "masks",
+        "val",
+        "recipe",
+        "settings",
     )
     add("models", nargs="*", metavar="MODEL_OR_RESULTS", help="to compare, the baseline first")
     add("--data", **MANY, metavar="TRAIN", help="train a model and its baseline on this instead")

@@ -18,7 +18,13 @@ from .compiling import CompiledForward, pays_to_compile
 from .graphs import Graphs
 from .precision import TRUNK_ONLY, HalfTrunk
 
-__all__ = ["accelerate", "apply_speed_settings", "compile_if_it_pays", "use_plain_path"]
+__all__ = [
+    "accelerate",
+    "apply_speed_settings",
+    "compile_if_it_pays",
+    "compile_model",
+    "use_plain_path",
+]
 
 logger = logging.getLogger(__name__)
 _REPLACEMENTS = (
