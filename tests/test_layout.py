@@ -26,12 +26,12 @@ def test_help_does_not_import_torch():
     assert "--data" in done.stdout and "argparse" in done.stderr and "torch" not in done.stderr
 
 
-def test_importing_loads_nothing_that_only_charts_need():
-    code = "import sys, panet_d2; print(*sys.modules)"
+def test_importing_and_drawing_labels_load_nothing_that_only_charts_need():
+    code = "import sys, panet_d2; panet_d2.inference.overlay._font(9); print(*sys.modules)"
     done = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True, env=ENVIRONMENT
     )
-    assert "matplotlib.figure" not in done.stdout.split()
+    assert "matplotlib" not in done.stdout.split()
 
 
 def test_missing_detectron2_says_how_to_get_it():

@@ -29,16 +29,25 @@ __all__ = ["REPLACEMENTS", "FastMaskHead"]
 
 # Larger buffers come fresh from the system each time, and their page faults outweigh the work.
 _CHUNK_BYTES = 26 << 20
+_SMALLEST_CHUNK_BYTES = 2 << 20  # Below this, the calls outweigh it.
 _UPSAMPLED_AT_ONCE = 16
 _CELLS_IN_THE_CACHE = 112 * 49  # One chunk of a Winograd convolution on 256 channels.
 
 
-def _region_chunks(head: nn.Module, x: Any, scale: int = 1) -> list[tuple[slice, Any]]:
-    """``x`` is a tensor or ``PooledLevels``, with the regions fourth from last."""
+def _region_chunks(
+    head: nn.Module, x: Any, images: int = 1, scale: int = 1
+) -> list[tuple[slice, Any]]:
+    """``x`` is a tensor or ``PooledLevels``, with the regions fourth from last.
+
+    A chunk holds about one image's regions at most, so a batch needs no more memory than that.
+    """
     if head.training or not x.is_cpu or not is_eager():
         return [(slice(None), x)]
     regions, *grid = x.shape[-4:]
-    chunks = max(math.ceil(regions * math.prod(grid) * 4 / (scale * _CHUNK_BYTES)), 1)
+    size = regions * math.prod(grid) * 4
+    images = len(x.features[0]) if isinstance(x, PooledLevels) else images
+    by_image = min(images, size // _SMALLEST_CHUNK_BYTES)
+    chunks = max(math.ceil(size / (scale * _CHUNK_BYTES)), by_image, 1)
     bounds = itertools.pairwise(regions * number // chunks for number in range(chunks + 1))
     return [(slice(first, last), x.narrow(-4, first, last - first)) for first, last in bounds]
 
@@ -118,9 +127,8 @@ class FastMaskHead(MaskRCNNConvUpsampleHead):
         if not is_eager():
             return super().forward(x, instances)
         classes = cat([i.gt_classes if self.training else i.pred_classes for i in instances])
-        logits = cat(
-            [self.own_logits(chunk, classes[rows]) for rows, chunk in _region_chunks(self, x)]
-        )
+        chunks = _region_chunks(self, x, len(instances))
+        logits = cat([self.own_logits(chunk, classes[rows]) for rows, chunk in chunks])
         if self.training:
             return {
                 "loss_mask": mask_rcnn_loss(logits, instances, self.vis_period) * self.loss_weight

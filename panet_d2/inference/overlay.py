@@ -5,8 +5,9 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from importlib.resources import files
-from typing import NamedTuple
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -21,6 +22,7 @@ from .detections import Detection
 __all__ = ["Shape", "draw", "draw_shapes", "labels_as_detections", "sample_sheet"]
 
 _GREY = 170, 170, 170
+_FONT = "mpl-data/fonts/ttf/DejaVuSans.ttf"  # in matplotlib's package
 
 
 def _colour(number: int) -> tuple[int, ...]:
@@ -39,7 +41,8 @@ def _label(text: str, size: int) -> np.ndarray:
 
 @functools.cache
 def _font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(str(files("matplotlib") / "mpl-data/fonts/ttf/DejaVuSans.ttf"), size)
+    package: Any = find_spec("matplotlib")  # Importing it would cost time and memory.
+    return ImageFont.truetype(Path(package.origin).parent / _FONT, size)
 
 
 class Shape(NamedTuple):

@@ -134,3 +134,17 @@ def test_the_trunk_alone_in_bfloat16():
     )
     with pytest.raises(ValueError, match="needs a backbone with a neck"):
         apply_speed_settings(torch.nn.Identity(), tiny_config(settings))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="A GPU takes all regions at once")
+def test_a_batch_gives_the_heads_no_more_regions_at_once_than_one_image(monkeypatch):
+    monkeypatch.setattr(heads, "_SMALLEST_CHUNK_BYTES", 1)
+    _, fast = both_paths({})
+    at_once = {"box": [], "mask": []}
+    for name, layer in (("box", "fc1"), ("mask", "mask_fcn2")):
+        watched = fast.get_submodule(f"roi_heads.{name}_head.{layer}")
+        watched.register_forward_hook(lambda _, __, y, name=name: at_once[name].append(len(y)))
+    with torch.no_grad():
+        fast.eval()(batch(objects=(1,)) * 3)
+    for counts in at_once.values():
+        assert len(counts) == 3 and len(set(counts)) == 1 and counts[0] > 0
