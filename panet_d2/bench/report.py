@@ -120,8 +120,11 @@ def _contenders(cfg: CfgNode, names: Sequence[str] | None) -> list[str]:
 
 def _as_exported(model: OnnxModel, records: list[Record], batches: Sequence[int]) -> list[Case]:
     """An ONNX file's work cannot be fixed, so the others get its size, proposals and detections."""
-    cfg, own = model.source_cfg, model.card.cfg
-    found = [len(detect(model, own, [model_input(own, read_record_image(r))])[0]) for r in records]
+    cfg, run_cfg = model.source_cfg, model.card.cfg
+    found = [
+        len(detect(model, run_cfg, [model_input(run_cfg, read_record_image(r))])[0])
+        for r in records
+    ]
     size = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
     count = max(round(sum(found) / len(found)), 1)
     return [Case(False, size, batch, cfg.MODEL.RPN.POST_NMS_TOPK_TEST, count) for batch in batches]

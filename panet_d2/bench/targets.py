@@ -131,8 +131,8 @@ def _measure(
 def _mask_aps(model: str, dataset: Dataset, settings: dict[str, Any]) -> dict[str, float]:
     paths = {"fast": {}, "plain": {"SPEED.ACCELERATE": False, "SPEED.PRECISION": "float32"}}
     aps = {}
-    for name, own in paths.items():
-        scores = evaluate(*load_model(model, settings | own), dataset)
+    for name, speed in paths.items():
+        scores = evaluate(*load_model(model, settings | speed), dataset)
         if "segm" not in scores:
             raise ValueError(f"{model} has no mask AP on {dataset.source}")
         aps[name] = scores["segm"]["AP"]

@@ -59,9 +59,9 @@ def _print_targets(report: dict) -> None:
     for row in report["speed"]:
         print(f"\n{row['what']}: the target is {row['target']} of the fastest peer's time")
         table = [
-            {"": own["model"], "ms": 1000 * own["seconds"], "of the peer": own["ratio"]}
-            | {"peak MB": round(own["peak_memory_mb"]), **own["counts"]}
-            for own in row["models"]
+            {"": timed["model"], "ms": 1000 * timed["seconds"], "of the peer": timed["ratio"]}
+            | {"peak MB": round(timed["peak_memory_mb"]), **timed["counts"]}
+            for timed in row["models"]
         ]
         print(tabulate(table, "keys", floatfmt=".2f"), *filter(None, [row["note"]]), sep="\n")
     if accuracy := report["accuracy"]:

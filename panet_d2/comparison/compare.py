@@ -108,7 +108,9 @@ def compare(
 
 def _cards(sources: dict[str, list[Path]], cfg: Config | None) -> dict[str, ModelCard]:
     """For each model but the results files. ``cfg`` describes other tools' checkpoints."""
-    models = {name: own[0] for name, own in sources.items() if own[0].suffix.lower() != ".json"}
+    models = {
+        name: paths[0] for name, paths in sources.items() if paths[0].suffix.lower() != ".json"
+    }
     cards = {
         name: card_of(path) or (cfg and ModelCard(cfg, [], [])) for name, path in models.items()
     }

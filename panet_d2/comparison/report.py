@@ -96,7 +96,7 @@ def load_run(
 ) -> Run:
     if source.suffix.lower() == ".json":
         detections = read_results(source, dataset)
-        masks = all("segmentation" in detection for own in detections for detection in own)
+        masks = all("segmentation" in detection for found in detections for detection in found)
         return Run(str(source), detections, masks)
     if is_onnx(source):
         return _run_of(str(source), *load_model(source), dataset)
@@ -149,7 +149,7 @@ def build_report(
     for entry in progress_bar(entries, "errors and intervals", unit="model"):
         errors = [_errors(run, dataset, masks) for run in entry.runs]
         quality.append(np.array([value for _, value in errors[0]]))
-        counts = [own for run in errors for own, _ in run]
+        counts = [of_image for run in errors for of_image, _ in run]
         seconds = [run.training_seconds for run in entry.runs if run.training_seconds]
         training = {"training_seconds": float(np.mean(seconds))} if seconds else {}
         models.append(
@@ -157,7 +157,9 @@ def build_report(
                 "name": entry.name,
                 "sources": [run.source for run in entry.runs],
                 **_accuracy(entry, entries[0], tasks),
-                "errors": {k: sum(own[k] for own in counts) / len(entry.runs) for k in counts[0]},
+                "errors": {
+                    k: sum(of_image[k] for of_image in counts) / len(entry.runs) for k in counts[0]
+                },
                 "learning": [_learning(run, tasks[0]) for run in entry.runs if run.metrics],
                 "level_shares": entry.runs[0].level_shares,
                 "cost": costs.get(entry.name, {}) | training,
@@ -185,11 +187,13 @@ def _accuracy(entry: Entry, baseline: Entry, tasks: list[str]) -> dict[str, Any]
     scores, by_seed, differences = {}, {}, {}
     for task in tasks:
         figures = baseline.runs[0].resampled[task].scores
-        own = {key: entry.samples(task, key) for key in figures if np.isfinite(figures[key][0])}
-        scores[task] = {key: float(samples[:, 0].mean()) for key, samples in own.items()}
+        sampled = {key: entry.samples(task, key) for key in figures if np.isfinite(figures[key][0])}
+        scores[task] = {key: float(samples[:, 0].mean()) for key, samples in sampled.items()}
         by_seed[task] = entry.samples(task, main_metric(task))[:, 0].tolist()
         if entry is not baseline:
-            differences[task] = {k: difference(own[k], baseline.samples(task, k)) for k in own}
+            differences[task] = {
+                k: difference(sampled[k], baseline.samples(task, k)) for k in sampled
+            }
     curves = [run.resampled[tasks[0]].precision for run in entry.runs]
     means = {iou: np.mean([curve[iou] for curve in curves], 0).tolist() for iou in curves[0]}
     return {"scores": scores, "by_seed": by_seed, "differences": differences, "precision": means}

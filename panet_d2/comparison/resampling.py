@@ -66,10 +66,13 @@ def resampled_scores(
                 curves[name].append(ranking.curve(at))
     absent = np.full(weights.shape[1], np.nan)
     return Resampled(
-        {name: 100 * _mean_of_present(own) if own else absent for name, own in rows.items()},
         {
-            name: _mean_of_present(own or [_RECALLS * np.nan]).tolist()
-            for name, own in curves.items()
+            name: 100 * _mean_of_present(by_class) if by_class else absent
+            for name, by_class in rows.items()
+        },
+        {
+            name: _mean_of_present(by_class or [_RECALLS * np.nan]).tolist()
+            for name, by_class in curves.items()
         },
     )
 
@@ -149,13 +152,15 @@ def _rankings(matches: Matches) -> Iterator[tuple[int, str, _Ranking]]:
         for number, size in enumerate(_SIZES):
             outcomes = outcomes_of(matches, place, number)
             matched, scores, ignored_objects, ignored = zip(*outcomes, strict=True)
-            objects = [len(own) - sum(own) for own in ignored_objects]
+            objects = [len(of_image) - sum(of_image) for of_image in ignored_objects]
             if not any(objects):
                 continue
             order = np.argsort(-np.concatenate(scores), kind="stable")
-            image_of = np.repeat(images, [len(own) for own in scores])[order]
+            image_of = np.repeat(images, [len(of_image) for of_image in scores])[order]
             hit, skipped = (
-                np.hstack([np.fromiter(own, bool).reshape(_IOUS, -1) for own in flags])[:, order]
+                np.hstack([np.fromiter(of_image, bool).reshape(_IOUS, -1) for of_image in flags])[
+                    :, order
+                ]
                 for flags in (matched, ignored)
             )
             yield index, size, _Ranking(image_of, hit, ~skipped, np.repeat(images, objects))

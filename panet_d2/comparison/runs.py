@@ -140,7 +140,10 @@ class Runs:
     def final_models(self) -> dict[str, list[Path]]:
         """The last weights, since the best ones were chosen on the validation images."""
         self._require_same_data()  # Each run read the data anew.
-        return {name: [f / "model_final.pth" for f in own] for name, own in self._folders.items()}
+        return {
+            name: [f / "model_final.pth" for f in folders]
+            for name, folders in self._folders.items()
+        }
 
 
 def _changed(file: Path, text: str) -> list[str]:

@@ -113,11 +113,11 @@ def apply_overrides(cfg: Config, overrides: Mapping[str, Any], origin: Origin = 
     """
     current = dict(flatten(cfg))
     if is_lazy(cfg):
-        own = {key: value for key, value in overrides.items() if key[:1].islower()}
-        plain = {key: value for key, value in overrides.items() if key not in own}
+        of_lazy = {key: value for key, value in overrides.items() if key[:1].islower()}
+        plain = {key: value for key, value in overrides.items() if key not in of_lazy}
         if origin.rank == Rank.USER:
             refuse_unused(k for k in plain if k in current and str(plain[k]) != str(current[k]))
-        overrides = (override_lazy(cfg, own) if own else {}) | plain
+        overrides = (override_lazy(cfg, of_lazy) if of_lazy else {}) | plain
     for key, given in overrides.items():
         if key not in current:
             close = difflib.get_close_matches(key, current, n=1)

@@ -103,7 +103,7 @@ class Dataset:
     @property
     def class_ids(self) -> list[Any]:
         """The data's own id for each class."""
-        first = {index: own for own, index in reversed(self.category_ids.items())}
+        first = {index: data_id for data_id, index in reversed(self.category_ids.items())}
         return [first[index] for index in range(len(self.classes))]
 
     @property

@@ -132,8 +132,8 @@ def _listed_ids(paths: list[Path], folders: list[Path]) -> tuple[dict[Path, int 
     ids = {path: listed[str(path)] for path in paths if str(path) in listed}
     # Two datasets may use one id, which must not then stand for both images.
     users = Counter(ids.values())
-    ids = {path: own for path, own in ids.items() if users[own] == 1}
-    first_spare = 1 + max([0, *(own for own in listed.values() if isinstance(own, int))])
+    ids = {path: id_ for path, id_ in ids.items() if users[id_] == 1}
+    first_spare = 1 + max([0, *(id_ for id_ in listed.values() if isinstance(id_, int))])
     if listed and (others := [path for path in paths if path not in ids]):
         logger.warning(
             "%d inputs, such as %s, have no id of their own in a COCO file; theirs start at %d",

@@ -64,7 +64,9 @@ class RecordMapper(DatasetMapper):
     ) -> None:
         super().__init__(**stock)
         self.paint, self.objects, self.channels = paint, objects, channels
-        self.swaps = {own: other for own, other in enumerate(mirrored_classes) if own != other}
+        self.swaps = {
+            index: other for index, other in enumerate(mirrored_classes) if index != other
+        }
 
     @classmethod
     def from_config(
@@ -136,8 +138,8 @@ class RecordMapper(DatasetMapper):
         classes = item["instances"].gt_classes if "instances" in item else item.get("sem_seg")
         if self.swaps and classes is not None:
             before = classes.clone()
-            for own, other in self.swaps.items():
-                classes[before == own] = other
+            for index, other in self.swaps.items():
+                classes[before == index] = other
 
     def _targets(self, record: dict[str, Any], transforms: Any, size: tuple[int, int]) -> Instances:
         objects = [a for a in record["annotations"] if not a["iscrowd"]]

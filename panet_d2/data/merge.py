@@ -27,8 +27,8 @@ def merge_datasets(parts: Sequence[Dataset]) -> Dataset:
         for record in part.records:
             _move_classes(record, moved)
         for split in {record.get("split", "train") for record in part.records}:
-            own = part.split_ids.get(split, part.category_ids)
-            ids[split].append({own_id: moved[index] for own_id, index in own.items()})
+            part_ids = part.split_ids.get(split, part.category_ids)
+            ids[split].append({own_id: moved[index] for own_id, index in part_ids.items()})
     records = [record for part in parts for record in part.records]
     for split in ids:
         separate_image_ids([record for record in records if record.get("split", "train") == split])
@@ -43,7 +43,11 @@ def merge_datasets(parts: Sequence[Dataset]) -> Dataset:
         any(part.named for part in parts),
         first.semantic,
         benchmark,
-        {split: _for_every_class(own[0], len(classes)) for split, own in ids.items() if own},
+        {
+            split: _for_every_class(tables[0], len(classes))
+            for split, tables in ids.items()
+            if tables
+        },
     )
 
 
@@ -56,7 +60,7 @@ def _move_classes(record: Any, moved: list[int]) -> None:
 
 
 def _next_id(ids: Iterable) -> int:
-    return max((own for own in ids if isinstance(own, int)), default=0) + 1
+    return max((id_ for id_ in ids if isinstance(id_, int)), default=0) + 1
 
 
 def _for_every_class(ids: dict[Any, int], count: int) -> dict[Any, int]:

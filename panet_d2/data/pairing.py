@@ -90,10 +90,10 @@ def _pair_by_place(files: list[Path], others: list[Path]) -> dict[Path, list[Pat
     pairs: dict[Path, list[Path]] = {}
     for group in filter(all, groups.values()):
         fewest = [min(count for count, _ in side) for side in group]
-        own, candidates = ([p for n, p in group[side] if n == fewest[side]] for side in (0, 1))
+        nearest, candidates = ([p for n, p in group[side] if n == fewest[side]] for side in (0, 1))
         # What is left of p1/a and p2/a does not belong to what is left of p1/a and p3/a.
-        if not all(fewest) and len({places[0][file] for file in own}) == 1:
-            pairs |= dict.fromkeys(own, candidates[:_MOST_CANDIDATES])
+        if not all(fewest) and len({places[0][file] for file in nearest}) == 1:
+            pairs |= dict.fromkeys(nearest, candidates[:_MOST_CANDIDATES])
     return pairs
 
 

@@ -40,7 +40,7 @@ def as_task(dataset: Dataset, *, semantic: bool) -> Dataset:
     ]
 
     def moved_ids(own_ids: dict[Any, int]) -> dict[Any, int]:
-        ids = {own: moved[index] for own, index in own_ids.items()}
+        ids = {data_id: moved[index] for data_id, index in own_ids.items()}
         return ids if 0 in ids.values() else ids | {-1 if 0 in ids else 0: 0}
 
     return dataclasses.replace(

@@ -128,8 +128,8 @@ class Symmetry:
             )
             for index in np.unique(self.classes):
                 # A pair is judged as one, so that a bias towards either of the two cancels.
-                own = np.isin(self.classes, (index, becomes[index]))
-                if _clear_excess((before == self.classes)[own], (after == changed)[own]):
+                of_pair = np.isin(self.classes, (index, becomes[index]))
+                if _clear_excess((before == self.classes)[of_pair], (after == changed)[of_pair]):
                     confused.add(self.names[index])
         return sorted(confused)
 

@@ -62,7 +62,7 @@ def cityscapes_mask_scores(
     return {
         "AP": float(np.ma.filled(present.mean(), np.nan)),
         "AP50": float(np.ma.filled(present[:, 0].mean(), np.nan)),
-        **{f"AP-{name}": float(own.mean()) for name, own in zip(labels, ap, strict=True)},
+        **{f"AP-{name}": float(by_iou.mean()) for name, by_iou in zip(labels, ap, strict=True)},
     }
 
 
@@ -92,16 +92,16 @@ def _overlaps(
             continue
         covered = ids[top : top + len(patch), left : left + patch.shape[1]][patch]
         shared = np.bincount(covered, minlength=len(areas))
-        own = {
+        entry = {
             "pixelCount": len(covered),
             "confidence": detection["score"],
             "voidIntersection": shared[void].sum(),
         }
         touched = [truth for truth in truths[name] if shared[truth["instID"]]]
         for truth in touched:
-            truth["matchedPred"].append(own | {"intersection": shared[truth["instID"]]})
+            truth["matchedPred"].append(entry | {"intersection": shared[truth["instID"]]})
         matched = [truth | {"intersection": shared[truth["instID"]]} for truth in touched]
-        found[name].append(own | {"matchedGt": matched})
+        found[name].append(entry | {"matchedGt": matched})
     return {"groundTruth": truths, "prediction": found}
 
 
@@ -126,8 +126,8 @@ def cityscapes_pixel_scores(
             if value < _PER_LABEL or label.ignoreInEval:
                 continue
             size, group = settings.avgClassSize[label.name], tallies["categories"][label.category]
-            own = tallies["classes"][label.name]
-            for tally, right in ((own, [label.id]), (group, group["labelIds"])):
+            of_class = tallies["classes"][label.name]
+            for tally, right in ((of_class, [label.id]), (group, group["labelIds"])):
                 share = counts[right].sum() / counts.sum()
                 tally["tpWeighted"] += size * share
                 tally["fnWeighted"] += size * (1 - share)

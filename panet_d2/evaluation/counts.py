@@ -19,11 +19,11 @@ def thresholds_for(dataset: Dataset, card: ModelCard | None) -> list[float]:
     """A model's thresholds, in the order of the dataset's classes. Without a model, 0.5."""
     thresholds = [0.5] * len(dataset.classes)
     if card:
-        for index, own in zip(
+        for index, threshold in zip(
             match_classes(card.classes, dataset), thresholds_of(card), strict=True
         ):
             if index is not None:
-                thresholds[index] = own
+                thresholds[index] = threshold
     return thresholds
 
 
@@ -42,16 +42,16 @@ def count_scores(
         ``classes`` has the first six for each class, and ``by_threshold`` for other thresholds.
         ``confusion`` lists ``labelled``, ``found`` and ``count``, with None for nothing.
     """
-    kept = [counted(own, thresholds) for own in outcomes]
+    kept = [counted(of_image, thresholds) for of_image in outcomes]
     pairs: Counter = Counter()
     miscounts = 0
-    for record, own in zip(dataset.records, kept, strict=True):
-        pairs.update(_pairs(record, own))
-        excess = Counter(outcome.detection["class_index"] for outcome in own)
+    for record, in_image in zip(dataset.records, kept, strict=True):
+        pairs.update(_pairs(record, in_image))
+        excess = Counter(outcome.detection["class_index"] for outcome in in_image)
         excess.subtract(a["category_id"] for a in objects_in(record))
         miscounts += sum(map(abs, excess.values()))
     objects = Counter(annotation["category_id"] for annotation in dataset.objects())
-    found = Counter(outcome.detection["class_index"] for own in kept for outcome in own)
+    found = Counter(outcome.detection["class_index"] for of_image in kept for outcome in of_image)
     names = dict(enumerate(dataset.classes))
     correct = sum(pairs[index, index] for index in names)
     return _rates(objects.total(), found.total(), correct) | {
@@ -84,7 +84,7 @@ def _rates(objects: int, found: int, correct: int) -> dict[str, Any]:
 
 
 def _by_threshold(outcomes: Sequence[Sequence[Outcome]], objects: int) -> list[dict[str, Any]]:
-    rows = [(o.detection["score"], o.correct) for own in outcomes for o in own]
+    rows = [(o.detection["score"], o.correct) for of_image in outcomes for o in of_image]
     scores, correct = np.reshape(rows, (-1, 2)).T
     # An SVM's margins are no probabilities.
     steps = np.linspace(scores.min(initial=0), scores.max(initial=1), 21)[1:-1].round(2)

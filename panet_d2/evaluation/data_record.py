@@ -157,7 +157,7 @@ def _edits(kind: str, before: list[_Entry], datasets: Iterable[Dataset]) -> list
     for record, entry in unmatched:
         group = relabelled if entry.image in images else repainted if entry.path in paths else added
         group.append(record)
-    edits = [f"{kind} images {what}: {_some(own)}" for what, own in found.items() if own]
+    edits = [f"{kind} images {what}: {_some(edited)}" for what, edited in found.items() if edited]
     gone = left.total() - len(relabelled) - len(repainted)
     return edits + [f"{kind} images removed: {gone}"] * (gone > 0)
 

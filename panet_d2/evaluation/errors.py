@@ -90,8 +90,8 @@ def match_image(record: Record, detections: Sequence[Detection], masks: bool) ->
         shapes: list = [scored_box(annotation) for annotation in truths]
         if masks and all("segmentation" in a for a in truths):
             shapes = [to_rle(a["segmentation"], record["height"], record["width"]) for a in truths]
-        own = [d["segmentation"] if isinstance(shapes[0], dict) else d["bbox"] for d in found]
-        overlaps = mask_util.iou(own, shapes, crowd.tolist())  # type: ignore[call-overload]
+        detected = [d["segmentation"] if isinstance(shapes[0], dict) else d["bbox"] for d in found]
+        overlaps = mask_util.iou(detected, shapes, crowd.tolist())  # type: ignore[call-overload]
     classes = np.array([d["class_index"] for d in found], int)
     same = classes[:, None] == np.array([a["category_id"] for a in truths], int)
     close, free = overlaps >= _MATCH, ~crowd

@@ -60,14 +60,14 @@ def _gathered(results: Iterable[Any], cancelled: Callable[[], bool]) -> list:
 
     A result that is an error is raised, on every process.
     """
-    own = []
+    finished = []
     failure: Exception | None = Cancelled() if cancelled() else None
     for result in () if failure else results:
         failure = result if isinstance(result, Exception) else Cancelled() if cancelled() else None
         if failure:
             break
-        own.append(result)
-    shares, failures = zip(*comm.all_gather((own, failure)), strict=True)
+        finished.append(result)
+    shares, failures = zip(*comm.all_gather((finished, failure)), strict=True)
     for failure in filter(None, failures):
         raise failure
     count = len(shares)
@@ -139,7 +139,7 @@ def validation_losses(
 ) -> dict[str, float]:
     """The mean training losses on up to 100 evenly spaced images, at the test size."""
     cfg = card.cfg
-    own_class = {theirs: own for own, theirs in enumerate(match_classes(card.classes, dataset))}
+    own_class = {theirs: index for index, theirs in enumerate(match_classes(card.classes, dataset))}
     usable = learnable_records(cfg, dataset)
     records: list[Any] = []
     for record in usable[:: -(-len(usable) // LOSS_IMAGES) or 1]:

@@ -38,8 +38,10 @@ class Matches(COCOeval_faster):
 
     def __init__(self, cells: dict[int, dict[int, _Cell]], task: str, **options: Any) -> None:
         self.task = task
-        self.images = {index: list(own) for index, own in cells.items()}  # indices of records
-        self._cells = {index: list(own.values()) for index, own in cells.items()}
+        self.images = {
+            index: list(by_record) for index, by_record in cells.items()
+        }  # indices of records
+        self._cells = {index: list(by_record.values()) for index, by_record in cells.items()}
         # As "bbox", it leaves masks alone, and ``computeIoU`` compares them.
         kind = "keypoints" if task == "keypoints" else "bbox"
         super().__init__(_index(self._cells, 0), _index(self._cells, 1), kind, **options)
@@ -119,8 +121,10 @@ def match_detections(
         groups[len(cells[index]).bit_length()].append(index)
     for classes in groups.values():
         with paused_gc():
-            own = {index: cells[index] for index in classes}
-            matches = Matches(own, task, kpt_oks_sigmas=sigmas or None, separate_eval=keep_matches)
+            grouped = {index: cells[index] for index in classes}
+            matches = Matches(
+                grouped, task, kpt_oks_sigmas=sigmas or None, separate_eval=keep_matches
+            )
             matches.params.maxDets = [_cap(dataset, task, cap)]
             matches.evaluate()
         yield matches
@@ -135,26 +139,26 @@ def _cells(
     ids = [record["image_id"] for record in dataset.records]
     for image in sorted(range(len(ids)), key=lambda i: (isinstance(ids[i], str), ids[i])):
         record = dataset.records[image]
-        own: dict[int, _Cell] = defaultdict(lambda: ([], []))
+        by_class: dict[int, _Cell] = defaultdict(lambda: ([], []))
         for annotation in record["annotations"]:
-            own[annotation["category_id"]][0].append(_truth(annotation, record, task))
+            by_class[annotation["category_id"]][0].append(_truth(annotation, record, task))
         partly_labelled = record.get("not_exhaustive_category_ids", ())
         for detection in detections[image]:
             found = _found(detection, task)
             if detection["class_index"] in partly_labelled:
                 found["lvis_mark"] = True  # Unless it matches, it is ignored.
-            own[detection["class_index"]][1].append(found)
+            by_class[detection["class_index"]][1].append(found)
         ignored = [_truth(region, record, task) for region in record.get("ignored", ())]
-        for index in own.keys() & cells.keys():
-            own[index][0].extend({**region, "iscrowd": 1} for region in ignored)
-            cells[index][image] = own[index]
+        for index in by_class.keys() & cells.keys():
+            by_class[index][0].extend({**region, "iscrowd": 1} for region in ignored)
+            cells[index][image] = by_class[index]
     return cells
 
 
 def _index(cells: dict[int, list[_Cell]], side: int) -> COCO:
     annotations: list[dict] = []
-    for index, own in cells.items():
-        for image, cell in enumerate(own):
+    for index, of_class in cells.items():
+        for image, cell in enumerate(of_class):
             for entry in cell[side]:
                 annotations.append(entry)
                 # COCO's matching takes id 0 for "unmatched", so ids start at 1.

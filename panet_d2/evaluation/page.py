@@ -41,7 +41,7 @@ def render_page(
     else:
         outcomes = match_images(dataset, detections)
         counts = count_scores(dataset, outcomes, thresholds)
-        worst = _worst_objects(dataset, [counted(own, thresholds) for own in outcomes])
+        worst = _worst_objects(dataset, [counted(of_image, thresholds) for of_image in outcomes])
         matrix = _matrix(counts)
     keys = (key for task in scores.values() for key, value in task.items() if not math.isnan(value))
     return fill_template(
@@ -69,17 +69,17 @@ def _matrix(counts: dict[str, Any]) -> dict[str, Any]:
 def _worst_objects(dataset: Dataset, outcomes: list[list[Outcome]]) -> list[dict[str, Any]]:
     """By the number of false detections and unmatched objects, and then by the masks' quality."""
     ranked = []
-    for record, own in zip(dataset.records, outcomes, strict=True):
-        kinds, quality = mistakes(record, own)
+    for record, of_image in zip(dataset.records, outcomes, strict=True):
+        kinds, quality = mistakes(record, of_image)
         objects = len(objects_in(record))
-        if wrong := objects + len(own) - 2 * kinds.pop("correct"):
+        if wrong := objects + len(of_image) - 2 * kinds.pop("correct"):
             parts = [f"{count} {_WORDS.get(kind, kind)}" for kind, count in kinds.items() if count]
-            caption = f"{objects} labelled, {len(own)} counted: {', '.join(parts)}"
-            ranked.append((-wrong, quality, caption, record, own))
+            caption = f"{objects} labelled, {len(of_image)} counted: {', '.join(parts)}"
+            ranked.append((-wrong, quality, caption, record, of_image))
     ranked.sort(key=lambda entry: entry[:2])
     return [
-        _example(record, caption, _object_pictures(record, own, dataset.classes))
-        for *_, caption, record, own in ranked[:_WORST]
+        _example(record, caption, _object_pictures(record, shown, dataset.classes))
+        for *_, caption, record, shown in ranked[:_WORST]
     ]
 
 

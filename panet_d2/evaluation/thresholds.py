@@ -33,11 +33,21 @@ def choose_thresholds(
         return []
     objects, rows = np.zeros(len(card.classes), int), []
     for dataset, detections in validated:
-        own = {theirs: index for index, theirs in enumerate(match_classes(card.classes, dataset))}
-        labelled = (own[a["category_id"]] for a in dataset.objects() if a["category_id"] in own)
+        model_class = {
+            theirs: index for index, theirs in enumerate(match_classes(card.classes, dataset))
+        }
+        labelled = (
+            model_class[a["category_id"]]
+            for a in dataset.objects()
+            if a["category_id"] in model_class
+        )
         objects += np.bincount(np.fromiter(labelled, int), minlength=len(objects))
         rows += [
-            (own[outcome.detection["class_index"]], outcome.detection["score"], outcome.correct)
+            (
+                model_class[outcome.detection["class_index"]],
+                outcome.detection["score"],
+                outcome.correct,
+            )
             for outcomes in match_images(dataset, detections)
             for outcome in outcomes
         ]

@@ -126,5 +126,5 @@ class ExportedRCNN(Exported):
         maps = [features[name] for name in heads.mask_in_features]
         logits = heads.mask_head.layers(self.mask_pooler(maps, [Boxes(boxes)]))
         count = int(logits.shape[1])
-        own = torch.arange(classes.shape[0]) * count + (classes if count > 1 else 0)
-        return logits.flatten(0, 1)[own].sigmoid()
+        rows = torch.arange(classes.shape[0]) * count + (classes if count > 1 else 0)
+        return logits.flatten(0, 1)[rows].sigmoid()

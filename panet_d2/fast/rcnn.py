@@ -70,8 +70,8 @@ class FastGeneralizedRCNN(GeneralizedRCNN):
         if not do_postprocess:
             return found
         sizes = (
-            (item.get("height", own.image_size[0]), item.get("width", own.image_size[1]))
-            for item, own in zip(batched_inputs, found, strict=True)
+            (item.get("height", of_image.image_size[0]), item.get("width", of_image.image_size[1]))
+            for item, of_image in zip(batched_inputs, found, strict=True)
         )
         return [
             {"instances": detector_postprocess(f, *s)} for f, s in zip(found, sizes, strict=True)
@@ -136,12 +136,15 @@ class FastGeneralizedRCNN(GeneralizedRCNN):
     def _padded_inference(self, batch: Batch) -> list[Instances]:
         found, results = self.padded_detections(batch), []
         for image, (item, count) in enumerate(zip(batch, found.counts.tolist(), strict=True)):
-            own = Instances(tuple(item["image"].shape[1:]))
-            own.pred_boxes = Boxes(found.boxes[image, :count])
-            own.scores, own.pred_classes = found.scores[image, :count], found.classes[image, :count]
+            instances = Instances(tuple(item["image"].shape[1:]))
+            instances.pred_boxes = Boxes(found.boxes[image, :count])
+            instances.scores, instances.pred_classes = (
+                found.scores[image, :count],
+                found.classes[image, :count],
+            )
             if found.masks is not None:
-                own.pred_masks = found.masks[image, :count, None]
-            results.append(own)
+                instances.pred_masks = found.masks[image, :count, None]
+            results.append(instances)
         return results
 
 

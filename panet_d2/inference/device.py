@@ -117,13 +117,13 @@ def add_mask_edges(found: list[Instances], sizes: list[tuple[int, int]]) -> None
     counts = [len(instances) for instances in found]
     if not (sum(counts) and found[0].has("mask_grids")):
         return
-    own = np.repeat(sizes, counts, 0)
-    scales = own / np.repeat([instances.image_size for instances in found], counts, 0)
+    mask_sizes = np.repeat(sizes, counts, 0)
+    scales = mask_sizes / np.repeat([instances.image_size for instances in found], counts, 0)
     boxes = torch.cat([instances.pred_boxes.tensor for instances in found])
-    limits = torch.tensor(np.tile([scales[:, ::-1], own[:, ::-1]], 2), dtype=torch.float32)
+    limits = torch.tensor(np.tile([scales[:, ::-1], mask_sizes[:, ::-1]], 2), dtype=torch.float32)
     scale, end = limits.to(boxes.device, non_blocking=True)
     boxes = torch.minimum(boxes * scale, end).clamp(min=0)
-    edges = _PASTE(torch.cat([instances.mask_grids for instances in found]), boxes, own)
+    edges = _PASTE(torch.cat([instances.mask_grids for instances in found]), boxes, mask_sizes)
     for instances, part in zip(found, () if edges is None else edges.split(counts), strict=False):
         instances.mask_edges = part
 

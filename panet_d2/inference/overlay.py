@@ -133,15 +133,15 @@ class _Labels:
             most, shortest = np.count_nonzero(mask) / 2, labels[-1:] * shape.must_be_named
             labels = [x for x in labels if x.size <= most and x.shape[1] <= 1.5 * mask.shape[1]]
             labels = labels or shortest
-        cell, own = self._cell, mask[:: self._cell, :: self._cell]
-        covered = self._covered[top // cell :, left // cell :][: len(own), : own.shape[1]]
-        if labels and own.size:
-            showing = own & ~covered
-            places = _deepest(showing if showing.any() else own) * cell + [top, left]
+        cell, coarse = self._cell, mask[:: self._cell, :: self._cell]
+        covered = self._covered[top // cell :, left // cell :][: len(coarse), : coarse.shape[1]]
+        if labels and coarse.size:
+            showing = coarse & ~covered
+            places = _deepest(showing if showing.any() else coarse) * cell + [top, left]
             for label, (y, x) in itertools.product(labels, places.tolist()):
                 if self._write(label, x, y):
                     break
-        covered |= own
+        covered |= coarse
 
     def _write(self, label: np.ndarray, x: int, y: int) -> bool:
         """Centred there, as far as the image's edges allow, unless another label is in the way."""

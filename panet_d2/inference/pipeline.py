@@ -54,8 +54,8 @@ class _Tile:
     @property
     def held_bytes(self) -> int:
         """Its share of the frame, and its input."""
-        own = self.input["image"].nbytes if self.input else 0
-        return self.frame.pixels.nbytes // len(self.all_boxes) + own
+        input_bytes = self.input["image"].nbytes if self.input else 0
+        return self.frame.pixels.nbytes // len(self.all_boxes) + input_bytes
 
 
 class Pipeline:

@@ -145,8 +145,8 @@ def _overlaps(
     ours: list[_Piece], theirs: list[_Piece], area: Box
 ) -> Iterator[tuple[float, _Piece, _Piece]]:
     seen = [
-        [(p, size) for p in own if (size := np.count_nonzero(p.within(area)))]
-        for own in (ours, theirs)
+        [(p, size) for p in side if (size := np.count_nonzero(p.within(area)))]
+        for side in (ours, theirs)
     ]
     for (a, size_a), (b, size_b) in itertools.product(*seen):
         touching = (

@@ -176,14 +176,14 @@ class TrackTable:
         place = Frame(frame.source, number=frame.number)  # without its pixels
         for detection in (d for d in objects if "track" in d):
             index = detection["class_index"]
-            if not (own := self.tracks.get(detection["track"])):
-                own = self.tracks[detection["track"]] = _Sightings(place, place, index)
+            if not (seen := self.tracks.get(detection["track"])):
+                seen = self.tracks[detection["track"]] = _Sightings(place, place, index)
                 self.counts[index] += 1
-            own.last = place
-            own.votes[index] += 1
-            if own.votes[index] > own.votes[own.class_index]:
-                self.counts.update({own.class_index: -1, index: 1})
-                own.class_index = index
+            seen.last = place
+            seen.votes[index] += 1
+            if seen.votes[index] > seen.votes[seen.class_index]:
+                self.counts.update({seen.class_index: -1, index: 1})
+                seen.class_index = index
 
     def named_counts(self, classes: Sequence[str]) -> dict[str, int]:
         return {classes[index]: count for index, count in sorted(self.counts.items()) if count}

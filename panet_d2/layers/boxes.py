@@ -38,5 +38,5 @@ def iou_and_giou(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 def own_deltas(deltas: Tensor, classes: Tensor) -> Tensor:
     """(R, 4 or 4K) to the (R, 4) for each region's class. Background gets some class's."""
     deltas = deltas.unflatten(1, (-1, 4))
-    own = classes.clamp(0, deltas.shape[1] - 1)
-    return deltas.gather(1, own[:, None, None].expand(-1, 1, 4))[:, 0]
+    column = classes.clamp(0, deltas.shape[1] - 1)
+    return deltas.gather(1, column[:, None, None].expand(-1, 1, 4))[:, 0]

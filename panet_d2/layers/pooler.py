@@ -136,10 +136,10 @@ def _towards_own_level(
 ) -> Tensor:
     """At a share of 0, every level shows the grid that the stock pooler would choose."""
     levels = levels.permute(0, 1, 3, 4, 2)
-    own = levels[assigned, torch.arange(assigned.shape[0], device=assigned.device)]
+    home = levels[assigned, torch.arange(assigned.shape[0], device=assigned.device)]
     if gates is not None:
         share = share * F.embedding(assigned, gates).t()[:, :, None, None, None]
-    return torch.lerp(own, levels, share.to(levels.dtype)).permute(0, 1, 4, 2, 3)
+    return torch.lerp(home, levels, share.to(levels.dtype)).permute(0, 1, 4, 2, 3)
 
 
 class _ScriptablePooler(nn.Module):

@@ -27,7 +27,7 @@ def paste_as_rle(
         part = slice(first, first + _MASKS_AT_ONCE)
         edges, owner = _crossings(grids[part], boxes[part].astype(float), height, width, threshold)
         cuts = np.searchsorted(owner, np.arange(1, len(grids[part])))
-        rles += [from_edges(own, height, width) for own in np.split(edges, cuts)]
+        rles += [from_edges(of_mask, height, width) for of_mask in np.split(edges, cuts)]
     return rles
 
 
@@ -112,8 +112,8 @@ def rles_from_edges(
 ) -> list[Rle]:
     """From :func:`paste_as_edges`. A mask that had no room there is pasted here."""
     return [
-        from_edges(own[own >= 0], height, width)
-        if own[-1] < 0
+        from_edges(of_mask[of_mask >= 0], height, width)
+        if of_mask[-1] < 0
         else paste_as_rle(grid[None], box[None], height, width)[0]
-        for own, grid, box in zip(edges, grids, boxes, strict=True)
+        for of_mask, grid, box in zip(edges, grids, boxes, strict=True)
     ]

@@ -39,8 +39,8 @@ class BatchedPolygonMasks(PolygonMasks):
         moved = [flat[start:stop] for start, stop in itertools.pairwise(ends)]
         drawn = iter(mask_util.frPyObjects(moved, mask_size, mask_size))
         rles = [
-            mask_util.merge([next(drawn) for _ in own]) if len(own) > 1 else next(drawn)
-            for own in self.polygons
+            mask_util.merge([next(drawn) for _ in parts]) if len(parts) > 1 else next(drawn)
+            for parts in self.polygons
         ]
         return torch.from_numpy(mask_util.decode(rles)).to(boxes.device).permute(2, 0, 1).bool()
 
@@ -73,11 +73,11 @@ def draw_in_boxes(
     for first in range(0, longest, _EDGES_AT_ONCE):
         place = torch.arange(first, min(first + _EDGES_AT_ONCE, longest), device=boxes.device)
         real = place < spans[:, 1:]
-        own = edges[(spans[:, :1] + place) * real]
-        ends = (_FINE * ((own[..., :4] - corner[:, None]) * scale[:, None]) + 0.5).trunc()
+        of_object = edges[(spans[:, :1] + place) * real]
+        ends = (_FINE * ((of_object[..., :4] - corner[:, None]) * scale[:, None]) + 0.5).trunc()
         crosses, y = _crossings(ends[:, :, None], _FINE * columns + _FINE // 2)
         row = ((y + 0.5) / _FINE - 0.5).nan_to_num().clamp(0, side).ceil()
-        row = (row + own[..., 4:] * (side + 1)).long()
+        row = (row + of_object[..., 4:] * (side + 1)).long()
         crossings.scatter_add_(1, row, (crosses & real[:, :, None]).to(torch.uint8))
     inside = crossings.unflatten(1, (parts, side + 1)).cumsum(2, dtype=torch.uint8) & 1
     return inside[:, :, :side].bool().any(1)

@@ -24,14 +24,14 @@ def variants(cfg: Config, *, ablate: bool, fusions: bool) -> dict[str, Config]:
     if is_lazy(cfg):
         raise ValueError("Training a matched pair needs a YAML config")
     family = family_of(cfg)
-    own = family.variants(cfg, ablate)
-    if fusions and (own or not family.roi_heads):
+    of_family = family.variants(cfg, ablate)
+    if fusions and (of_family or not family.roi_heads):
         raise ValueError(
             f"--fusions are variants of PANet's heads, which a {family.name} model lacks"
         )
-    return {name: _edited(cfg, settings) for name, settings in own.items()} or _panet_variants(
-        cfg, ablate, fusions
-    )
+    return {
+        name: _edited(cfg, settings) for name, settings in of_family.items()
+    } or _panet_variants(cfg, ablate, fusions)
 
 
 def _edited(cfg: Config, settings: dict[str, Any]) -> Config:

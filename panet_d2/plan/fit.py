@@ -49,15 +49,15 @@ def fit_class_count(cfg: Config, count: int) -> None:
     keys = [family_of(cfg).classes_key]
     if "POINT_HEAD" in cfg.MODEL:
         keys.append("MODEL.POINT_HEAD.NUM_CLASSES")
-    own = cfg.value(keys[0])
-    if cfg.is_users(keys[0]) and own < count:
+    outputs = cfg.value(keys[0])
+    if cfg.is_users(keys[0]) and outputs < count:
         raise ValueError(
-            f"You set {keys[0]} to {own}, and the data has {count} classes. Set it to {count}, "
+            f"You set {keys[0]} to {outputs}, and the data has {count} classes. Set it to {count}, "
             "or leave it out"
         )
-    if cfg.is_users(keys[0]) and own > count:
-        logger.warning("The data has %d classes, and %s stays at your %d", count, keys[0], own)
-        count = own
+    if cfg.is_users(keys[0]) and outputs > count:
+        logger.warning("The data has %d classes, and %s stays at your %d", count, keys[0], outputs)
+        count = outputs
     choose(cfg, dict.fromkeys(keys, count), "From the data", Rank.DATA)
 
 

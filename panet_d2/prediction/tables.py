@@ -107,11 +107,11 @@ def tracks(sink: Sink, entry: str, request: Request) -> Iterator[Write]:
     rows = (
         [
             track,
-            _as_text(classes[own.class_index]),
-            own.votes.total(),
-            *_place(own.first),
-            *_place(own.last),
+            _as_text(classes[seen.class_index]),
+            seen.votes.total(),
+            *_place(seen.first),
+            *_place(seen.last),
         ]
-        for track, own in sorted(table.tracks.items())
+        for track, seen in sorted(table.tracks.items())
     )
     file.add(_lines(rows))

@@ -146,8 +146,8 @@ class StagedTrainer(PANetTrainer):
         if not path.exists():
             self.store.mkdir(exist_ok=True)
             describe = self._describe_regions if self.rcnn.region_features else self._describe_boxes
-            for own, values in describe(record).items():
-                with atomic_write(self.store / f"{key}.{own}.npy") as file:
+            for array, values in describe(record).items():
+                with atomic_write(self.store / f"{key}.{array}.npy") as file:
                     np.save(file, values.cpu().numpy())
         return np.load(path, mmap_mode="r")
 
@@ -160,9 +160,9 @@ class StagedTrainer(PANetTrainer):
         features, pool5, norms, done = [], [], [], 0
         for chunk in self.rcnn.features(item, boxes):
             # pool5 is large, and only the regressors' examples need it.
-            own = examples[(examples >= done) & (examples < done + len(chunk["pool5"]))] - done
+            in_chunk = examples[(examples >= done) & (examples < done + len(chunk["pool5"]))] - done
             features.append(chunk[self.rcnn.layer].half())
-            pool5.append(chunk["pool5"][own].half())
+            pool5.append(chunk["pool5"][in_chunk].half())
             norms.append(chunk["pool5"].norm(dim=1, keepdim=True))
             done += len(chunk["pool5"])
         return {
@@ -198,7 +198,9 @@ class StagedTrainer(PANetTrainer):
         """The rows at (R, 2) places, which must come image by image."""
         images, first = np.unique(places[:, 0], return_index=True)
         rows = np.split(places[:, 1], first[1:])
-        parts = [self._stored(image, name)[own] for image, own in zip(images, rows, strict=True)]
+        parts = [
+            self._stored(image, name)[picked] for image, picked in zip(images, rows, strict=True)
+        ]
         return np.concatenate(parts).astype(np.float32) * np.float32(scale)
 
     def _start_fit(self, model: Any, name: str) -> float:
@@ -246,9 +248,9 @@ class StagedTrainer(PANetTrainer):
         images, width = range(len(self.records)), self.rcnn.regressor.weight.shape[2]
         places, classes = _places([np.array(self._stored(i, "delta_classes")) for i in images])
         for index in self._each(np.unique(classes).tolist(), "box regressors", unit="class"):
-            own = places[classes == index]
-            own = own[thinned(len(own), width, share=4)]
-            examples = self._fetch(own, "pool5", scale), self._fetch(own, "deltas", 1)
+            of_class = places[classes == index]
+            of_class = of_class[thinned(len(of_class), width, share=4)]
+            examples = self._fetch(of_class, "pool5", scale), self._fetch(of_class, "deltas", 1)
             self.rcnn.regressor.put(index, *fit_ridge(*examples, self.settings.REGRESSION.RIDGE))
 
     def _fit_region_regressors(self) -> None:
@@ -280,6 +282,6 @@ def _objects(record: Record) -> tuple[Boxes, torch.Tensor]:
 
 def _places(values: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """For one array an image: every entry's image and row, and the entries."""
-    counts = [len(own) for own in values]
+    counts = [len(of_image) for of_image in values]
     rows = np.concatenate([np.arange(count) for count in counts])
     return np.stack([np.repeat(np.arange(len(values)), counts), rows], 1), np.concatenate(values)

@@ -131,8 +131,8 @@ class PANetTrainer(TrainingLoop):
         return any(find(cls, name) is not find(PANetTrainer, name) for name in methods)
 
     def scores_itself(self) -> bool:
-        own = self.overrides("test", "build_evaluator", "build_test_loader")
-        return own or not find_family(self.plan.cfg)
+        overridden = self.overrides("test", "build_evaluator", "build_test_loader")
+        return overridden or not find_family(self.plan.cfg)
 
     @classmethod
     def build_model(cls, cfg: CfgNode) -> nn.Module:
@@ -161,8 +161,8 @@ class PANetTrainer(TrainingLoop):
     @classmethod
     def test(cls, cfg: CfgNode, model: nn.Module, evaluators: Any = None) -> dict[str, Any]:
         """As on the stock class. With no evaluator, it gives the scores of ``panet eval``."""
-        own = evaluators is not None or cls.overrides("build_evaluator", "build_test_loader")
-        if own or not find_family(cfg):
+        overridden = evaluators is not None or cls.overrides("build_evaluator", "build_test_loader")
+        if overridden or not find_family(cfg):
             return super().test(cfg, model, evaluators)
         complete = project_config(cfg)
         follow_amp_switch(complete)

@@ -33,9 +33,11 @@ class HubRepository:
             for repository in scan_cache_dir(constants.HF_HUB_CACHE).repos:
                 if (repository.repo_type, repository.repo_id) == ("model", self.name):
                     wanted = self._revision or "main"
-                    (own,) = (r for r in repository.revisions if wanted in (*r.refs, r.commit_hash))
+                    (found,) = (
+                        r for r in repository.revisions if wanted in (*r.refs, r.commit_hash)
+                    )
                     return [
-                        f.file_path.relative_to(own.snapshot_path).as_posix() for f in own.files
+                        f.file_path.relative_to(found.snapshot_path).as_posix() for f in found.files
                     ]
         return []
 

@@ -72,8 +72,10 @@ def _baseline_with(settings: dict[str, Any], checkpoint: Checkpoint) -> CfgNode:
 
 def _agrees(cfg: CfgNode, implied: dict[str, Any]) -> bool:
     """Weights do not tell the kinds of BN apart."""
-    own = dict(flatten(cfg))
-    return all(own[k] == v or ("BN" in str(v) and "BN" in str(own[k])) for k, v in implied.items())
+    given = dict(flatten(cfg))
+    return all(
+        given[k] == v or ("BN" in str(v) and "BN" in str(given[k])) for k, v in implied.items()
+    )
 
 
 def input_settings(cfg: CfgNode, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -51,11 +51,11 @@ def make_contender(
     if name in ("detectron2", "mixed", "tuned"):
         from detectron2 import model_zoo  # It warns on import, which a worker does not show.
 
-        own, cfg = cfg, load_config(model_zoo.get_config_file(_STOCK_CONFIG))
+        asked, cfg = cfg, load_config(model_zoo.get_config_file(_STOCK_CONFIG))
         cfg.MODEL.DEVICE, cfg.SPEED, cfg.INPUT.MASK_FORMAT = (
-            own.MODEL.DEVICE,
-            own.SPEED,
-            own.INPUT.MASK_FORMAT,
+            asked.MODEL.DEVICE,
+            asked.SPEED,
+            asked.INPUT.MASK_FORMAT,
         )
     cfg = (
         next(iter(variants(cfg, ablate=False, fusions=False).values()))

@@ -30,7 +30,7 @@ class DenseVanillaHead(VanillaHead):
         ]
         for level, chosen in cells.items():
             pairs = zip(logits[level], chosen, strict=True)
-            yield torch.cat([_chosen(own, rows, size) for own, rows in pairs])
+            yield torch.cat([_chosen(of_image, rows, size) for of_image, rows in pairs])
 
 
 class DenseDecoupledHead(DecoupledHead):

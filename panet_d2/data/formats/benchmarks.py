@@ -33,7 +33,7 @@ def add_lvis_facts(
             for key in _LVIS_LISTS:
                 # A subset of LVIS may keep the ids of classes that it has dropped.
                 listed = map(own_id, image.get(key, ()))
-                record[key] = [class_of[own] for own in listed if own in class_of]
+                record[key] = [class_of[data_id] for data_id in listed if data_id in class_of]
     builder.metadata["class_frequency"] = [frequency[i] for i in sorted(set(class_of.values()))]
     builder.benchmark = "lvis"
 
@@ -49,15 +49,15 @@ def add_segments(
     for number, segment in enumerate(segments, start=1):
         where = f"{path}, segment number {number}"
         with builder.reading(where, objects=1):
-            own, category = whole_number(segment["id"]), own_id(segment["category_id"])
+            segment_id, category = whole_number(segment["id"]), own_id(segment["category_id"])
             if category not in class_of:
                 raise ValueError(f"category_id {category} is not among the categories")
-            if record["height"] and own not in masks:
-                raise ValueError(f"its id {own} is not in the map")
+            if record["height"] and segment_id not in masks:
+                raise ValueError(f"its id {segment_id} is not in the map")
             crowd = bool(segment.get("iscrowd"))
             builder.add_object(
-                record, class_of[category], where, mask=masks.pop(own, None), crowd=crowd
+                record, class_of[category], where, mask=masks.pop(segment_id, None), crowd=crowd
             )
-    for own in sorted(masks):
+    for segment_id in sorted(masks):
         message = "Segments in a panoptic map that segments_info does not list"
-        builder.report("fault", message, f"{path}, id {own}", objects=1)
+        builder.report("fault", message, f"{path}, id {segment_id}", objects=1)

@@ -79,7 +79,7 @@ def classes_of_maps(class_list: Path | None, maps: Sequence[Path]) -> dict[str, 
     if len(names) == 1:
         return {names[0]: list(maps)}
     of_class: dict[str, list[Path]] = {name: [] for name in names}
-    by_folder = {fold(name): own for name, own in of_class.items()}
+    by_folder = {fold(name): paths for name, paths in of_class.items()}
     for path in maps:
         if fold(path.parent.name) not in by_folder:
             return {}

@@ -176,11 +176,11 @@ def _read_categories(
     builder: DatasetBuilder, categories: list, annotations: list, name: str
 ) -> dict[Any, int]:
     spelt = {
-        own
+        given
         for a in annotations
-        if type(a) is dict and type(own := a.get("category_id")) in (int, float, str)
+        if type(a) is dict and type(given := a.get("category_id")) in (int, float, str)
     }
-    used = {str(own).strip().removesuffix(".0") for own in spelt}
+    used = {str(given).strip().removesuffix(".0") for given in spelt}
     listed = []
     for number, category in enumerate(categories, start=1):
         with builder.reading(f"{name}, category number {number}"):

@@ -64,17 +64,17 @@ def pair_with_maps(
     maps = [path for path in maps if path.suffix.lower() not in (".jpg", ".jpeg")] or maps
     found, pairs = _pairs(images, maps), []
     for image in images:
-        own = found.get(image, [])
-        if builder.sets_aside(image, *own):
+        its_maps = found.get(image, [])
+        if builder.sets_aside(image, *its_maps):
             continue
-        if len(own) == 1:
-            pairs.append((image, own[0]))
-        elif own:
-            names = " and ".join(map(str, own))
-            builder.bad_image("Images with several label maps", image, *own, cause=names)
+        if len(its_maps) == 1:
+            pairs.append((image, its_maps[0]))
+        elif its_maps:
+            names = " and ".join(map(str, its_maps))
+            builder.bad_image("Images with several label maps", image, *its_maps, cause=names)
         else:
             builder.bad_image("Images with no label map", image)
-    paired = {path for own in found.values() for path in own}
+    paired = {path for matched in found.values() for path in matched}
     for path in (path for path in maps if path not in paired and not builder.sets_aside(path)):
         if shared:
             builder.report("note", "Label maps of other images were left out", path, files=[path])
@@ -106,16 +106,18 @@ def _pair_by_class(
     """Each image's label maps, with their classes. It needs no map for a class that it lacks."""
     found: dict[Path, list[tuple[Path, int]]] = {image: [] for image in images}
     unmapped, spoilt = set(images), set()
-    for name, own in maps.items():
+    for name, class_maps in maps.items():
         index = builder.add_class(name)
-        mapped = images if len(maps) == 1 else list(_pairs(images, own))
-        pairs = dict(pair_with_maps(builder, mapped, own, shared=shared))
+        mapped = images if len(maps) == 1 else list(_pairs(images, class_maps))
+        pairs = dict(pair_with_maps(builder, mapped, class_maps, shared=shared))
         for image, path in pairs.items():
             found[image].append((path, index))
         unmapped.difference_update(mapped)
         spoilt.update(set(mapped) - set(pairs))
     pair_with_maps(builder, sorted(unmapped), [])  # This reports them.
-    return {image: own for image, own in found.items() if own and image not in spoilt}
+    return {
+        image: its_maps for image, its_maps in found.items() if its_maps and image not in spoilt
+    }
 
 
 def read_label_maps(
@@ -150,9 +152,9 @@ def read_label_maps(
     others = sum(any(value for value, _ in found) for found in regions.values())
     binary = are_binary(list(masks.values()), others)
     inverted = dict(zip(masks, are_inverted(list(masks.values())), strict=True))
-    for image, own in progress_bar(paired.items(), "label maps"):
+    for image, its_maps in progress_bar(paired.items(), "label maps"):
         record = None
-        for path, index in own:
+        for path, index in its_maps:
             with builder.reading(path):
                 found = regions.get(path)
                 if found is None or binary:
@@ -160,7 +162,7 @@ def read_label_maps(
                     if binary or (mask and mask.certain):
                         labels = _objects(builder, path, labels, mask, inverted.get(path, False))
                     found = list(from_label_map(labels))
-                files = (path for path, _ in own)
+                files = (path for path, _ in its_maps)
                 record = record or builder.add_image(image, *files, size=found[0][1]["size"])
                 for value, rle in found:
                     if value:

@@ -112,7 +112,7 @@ def _locate(names: list[str], path: Path) -> list[str]:
 def _regions(task: dict, place: str, builder: DatasetBuilder) -> list[Region] | None:
     """Those of the task's one annotation; None if it has none."""
     if "data" not in task:  # JSON-MIN has a list of bare values under each control's name.
-        values = [item for own in task.values() if isinstance(own, list) for item in own]
+        values = [item for field in task.values() if isinstance(field, list) for item in field]
         regions = [item for item in values if isinstance(item, dict) and _GEOMETRY & item.keys()]
         return regions if regions or task.get("annotation_id") else None
     given = task.get("annotations") or task.get("completions") or []
@@ -144,8 +144,8 @@ def _shapes(drawing: Drawing, regions: list[Region], record: Record, place: str)
     for number, region in enumerate(regions, start=1):
         where = f"{place}, region {number}"
         with drawing.builder.reading(where, objects=1):
-            lists = (own for key, own in region.items() if key.endswith("labels") and own)
-            labels = list(dict.fromkeys(label for own in lists for label in own))
+            lists = (names for key, names in region.items() if key.endswith("labels") and names)
+            labels = list(dict.fromkeys(label for names in lists for label in names))
             if labels[1:]:
                 raise ValueError(f"it has several labels, {labels}")
             if not (geometry := _geometry(region, record)):

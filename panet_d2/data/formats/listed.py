@@ -64,13 +64,15 @@ def labelled_images(
     for image in images:
         in_folder[image.parent].append(image)
     found |= {p: in_folder[p.parent] for p in labels if p not in found and not unmarked(p)}
-    claims = Counter(own[0] for own in found.values() if len(own) == 1)
+    claims = Counter(fitting[0] for fitting in found.values() if len(fitting) == 1)
     for path in progress_bar(labels, "label files"):
-        own = found.get(path) or [path.with_name(f"{unmarked(path) or path.stem}.tif")]
-        if own[1:]:
-            names = " or ".join(image.name for image in own[:5])
+        candidates = found.get(path) or [path.with_name(f"{unmarked(path) or path.stem}.tif")]
+        if candidates[1:]:
+            names = " or ".join(image.name for image in candidates[:5])
             builder.bad_image("Label files that may be for several images", path, cause=names)
-        elif claims[own[0]] > 1:
-            builder.bad_image("Images with several label files", own[0], path, cause=path.name)
+        elif claims[candidates[0]] > 1:
+            builder.bad_image(
+                "Images with several label files", candidates[0], path, cause=path.name
+            )
         else:
-            yield builder.add_image(own[0], path), path
+            yield builder.add_image(candidates[0], path), path

@@ -69,7 +69,7 @@ def _add_classes(builder: DatasetBuilder, labels: Sequence, own_ids: dict[int, A
 
 
 def _own_ids(metadata: dict[str, Any], kind: str) -> dict[int, Any]:
-    return {i: own for own, i in metadata.get(f"{kind}_dataset_id_to_contiguous_id", {}).items()}
+    return {i: id_ for id_, i in metadata.get(f"{kind}_dataset_id_to_contiguous_id", {}).items()}
 
 
 def _add_image(builder: DatasetBuilder, entry: dict) -> Record:
@@ -134,13 +134,13 @@ def _read_objects(builder: DatasetBuilder, entries: list, metadata: dict[str, An
                     keypoints=list(source.get("keypoints", ())),
                 )
                 if annotation:
-                    own = own_ids.get(source["category_id"], source["category_id"])
-                    stated = areas.get((record["image_id"], own, *(box or ())))
+                    category = own_ids.get(source["category_id"], source["category_id"])
+                    stated = areas.get((record["image_id"], category, *(box or ())))
                     area = stated.pop(0) if stated else source.get("area")
                     keep_stated(builder, annotation, box, area, where, has_areas=bool(areas))
     if lvis and content:
         with builder.reading(metadata["json_file"]):
-            by_id = {own: class_of[index] for index, own in own_ids.items()}
+            by_id = {data_id: class_of[index] for index, data_id in own_ids.items()}
             add_lvis_facts(builder, content, records, by_id)
 
 

@@ -60,7 +60,7 @@ def _images(content: Any, path: Path, builder: DatasetBuilder) -> list[tuple[str
 def _class_attribute(regions: list, path: Path, builder: DatasetBuilder) -> str | None:
     attributes = (region.get("region_attributes") for region in regions if type(region) is dict)
     filled = sorted(
-        {key for own in attributes if type(own) is dict for key in own if _chosen(own[key])}
+        {key for given in attributes if type(given) is dict for key in given if _chosen(given[key])}
     )
     if len(filled) <= 1:
         return filled[0] if filled else None

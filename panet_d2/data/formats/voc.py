@@ -81,16 +81,20 @@ def read_voc(source: Path, files: list[Path], inventory: Inventory) -> Dataset:
         wanted = set().union(*named.values())
         labels = [path for path in labels if str(path) in wanted]
     for path in progress_bar(labels, "label files"):
-        own = [path, *maps.get(path, ())]
+        label_files = [path, *maps.get(path, ())]
         with builder.reading(path):
             root = parse_xml(path)
             if root.tag != "annotation":
                 continue
             image = finder.anywhere(path, root.findtext("filename") or "")
             size = [root.findtext(f"size/{side}", "").strip() for side in ("height", "width")]
-            record = builder.add_image(image, *own, size=size)
+            record = builder.add_image(image, *label_files, size=size)
             objects = root.findall("object")
-            masks = _masks(record, own[1], len(objects)) if own[1:] and record["height"] else {}
+            masks = (
+                _masks(record, label_files[1], len(objects))
+                if label_files[1:] and record["height"]
+                else {}
+            )
             for number, node in enumerate(objects, start=1):
                 _add_object(
                     builder, record, node, masks.get(number), f"{path.name}, object {number}"
@@ -144,8 +148,8 @@ def read_voc_maps(
             objects, classes = read_label_map(path), read_label_map(class_maps[path][0])
             if objects.shape != classes.shape:
                 raise ValueError("it differs in size from its map in SegmentationClass")
-            own = path, class_maps[path][0]
-            record = builder.add_image(image, *own, size=objects.shape)
+            label_files = path, class_maps[path][0]
+            record = builder.add_image(image, *label_files, size=objects.shape)
             void = classes == _VOID
             if void.any() and _VOID not in class_of:
                 builder.add_object(record, None, f"{path.name}, void", mask=from_bitmap(void))

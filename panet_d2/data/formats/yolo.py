@@ -86,13 +86,13 @@ def read_yolo(source: Path, files: list[Path], inventory: Inventory) -> Dataset:
         images = dict.fromkeys(_images_among(files, label_files)) | images
     used, lines = set(), _Lines(builder, class_of, per_point)
     for image, split in progress_bar(sorted(images.items(), key=lambda p: p[0].parts), "images"):
-        own = list(filter(None, [label_files.of(image)]))
-        used.update(own)
-        if builder.sets_aside(image, *own, split=split):
+        its_labels = list(filter(None, [label_files.of(image)]))
+        used.update(its_labels)
+        if builder.sets_aside(image, *its_labels, split=split):
             continue
-        record = builder.add_image(image, *own, split=split)
-        if own:
-            lines.read(record, own[0])
+        record = builder.add_image(image, *its_labels, split=split)
+        if its_labels:
+            lines.read(record, its_labels[0])
         elif record["height"]:
             builder.report("note", "Images with no label file were read as empty", image)
     for image, labels in _orphans(images, label_files, used, inventory):
@@ -162,10 +162,10 @@ class _Lines:
                         self.builder.add_object(record, self._class(values[0]), where, **shape)
 
     def _class(self, text: str) -> int:
-        own = whole_number(text)
-        if own < 0 or (self.class_of and own not in self.class_of):
-            raise ValueError(f"class {own} is not among the names")
-        return self.class_of[own] if self.class_of else self.builder.add_class(own, own)
+        number = whole_number(text)
+        if number < 0 or (self.class_of and number not in self.class_of):
+            raise ValueError(f"class {number} is not among the names")
+        return self.class_of[number] if self.class_of else self.builder.add_class(number, number)
 
     def _shape(self, numbers: np.ndarray, record: Record) -> dict[str, Any]:
         size, shape = (record["width"], record["height"]), {}

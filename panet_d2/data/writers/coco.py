@@ -34,15 +34,15 @@ class CocoWriter(DatasetWriter):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._files: dict[str, _File] = {}
-        if not (self.category_ids and all(type(own) is int for own in self.category_ids)):
+        if not (self.category_ids and all(type(id_) is int for id_ in self.category_ids)):
             self.category_ids = list(range(1, len(self.classes) + 1))
 
     def _file(self, split: str) -> _File:
         if split not in self._files:
             points = {"keypoints": self.keypoint_names} if self.keypoint_names else {}
             categories = [
-                {"id": own, "name": name, **points}
-                for own, name in zip(self.category_ids, self.classes, strict=True)
+                {"id": id_, "name": name, **points}
+                for id_, name in zip(self.category_ids, self.classes, strict=True)
             ]
             about = {"info": {"description": self.description}, "licenses": []}
             stream = (self.folder / split / "annotations.json").open("w", encoding="ascii")

@@ -106,10 +106,10 @@ def _pack_masks(targets: list[Instances], device: torch.device) -> Masks:
     spans = [torch.zeros(len(objects), 4, dtype=torch.long) for objects in targets]
     for span, objects in zip(spans, targets, strict=True):
         if len(objects) and isinstance(objects.gt_masks, PolygonMasks):
-            own = [polygon_edges(parts) for parts in objects.gt_masks.polygons]
-            span[:, 1] = torch.tensor([len(outline) for outline in own])
+            by_object = [polygon_edges(parts) for parts in objects.gt_masks.polygons]
+            span[:, 1] = torch.tensor([len(outline) for outline in by_object])
             span[:, 0] = span[:, 1].cumsum(0) - span[:, 1] + sum(map(len, edges))
-            edges.append(np.concatenate(own))
+            edges.append(np.concatenate(by_object))
         elif len(objects):
             masks = RectangleMasks.of(objects.gt_masks, objects.image_size).to("cpu")
             span[:, 2:] = masks.spans + torch.tensor([sum(map(len, rectangles)), 0])

@@ -98,5 +98,5 @@ def can_pad(model: Any) -> bool:
 
 def _is_customised(module: nn.Module) -> bool:
     """It has a hook, or a method replaced on the instance."""
-    own = (name for name, value in vars(module).items() if callable(value))
-    return is_watched(module) or any(hasattr(type(module), name) for name in own)
+    replaced = (name for name, value in vars(module).items() if callable(value))
+    return is_watched(module) or any(hasattr(type(module), name) for name in replaced)

@@ -198,11 +198,13 @@ class PaddedHeads:
     def _hopeful(self, boxes: Tensor, scores: Tensor, threshold: Tensor) -> Regions:
         """``refining.second_pass_boxes``."""
         top, classes = scores.max(2)
-        own = own_deltas(boxes.flatten(0, 1).flatten(1), classes.flatten()).view(self.images, -1, 4)
+        class_boxes = own_deltas(boxes.flatten(0, 1).flatten(1), classes.flatten()).view(
+            self.images, -1, 4
+        )
         slots = int(top.shape[1])
         order = best(
             top.masked_fill(~refining.worth_a_second_look(top, threshold), -math.inf), slots
         )
-        own = take(own, order)
-        kept = nms(own, order.clamp(max=0), refining.SAME_BOX, slots, self.use_kernels)
-        return Regions(or_unit_box(take(own, kept), kept >= 0), kept >= 0)
+        class_boxes = take(class_boxes, order)
+        kept = nms(class_boxes, order.clamp(max=0), refining.SAME_BOX, slots, self.use_kernels)
+        return Regions(or_unit_box(take(class_boxes, kept), kept >= 0), kept >= 0)

@@ -37,8 +37,10 @@ def _plain(maps: Sequence[Tensor], rois: Tensor, levels: Tensor | None, pools: A
         if levels is None:
             grids.append(FastROIAlign.forward(pool, x, rois))
         else:  # The other levels' boxes are emptied, as a large one would take long on a fine map.
-            own = (levels == level)[:, None]
-            grids.append(FastROIAlign.forward(pool, x, rois * own) * own[:, :, None, None])
+            on_level = (levels == level)[:, None]
+            grids.append(
+                FastROIAlign.forward(pool, x, rois * on_level) * on_level[:, :, None, None]
+            )
     return torch.stack(grids) if levels is None else sum(grids[1:], grids[0])[None]
 
 

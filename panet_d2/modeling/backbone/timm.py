@@ -81,8 +81,8 @@ class TimmBackbone(Backbone):
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         timm = cfg.MODEL.TIMM
-        own = {"name": timm.NAME, "freeze_bn": timm.FREEZE_BN, "freeze_at": _freeze_at(cfg)}
-        return own | _network_arguments(cfg)
+        given = {"name": timm.NAME, "freeze_bn": timm.FREEZE_BN, "freeze_at": _freeze_at(cfg)}
+        return given | _network_arguments(cfg)
 
     def pretrained_layers(self) -> list[list[nn.Parameter]]:
         """From the input up: the stem, then the stage of each stride from 4."""

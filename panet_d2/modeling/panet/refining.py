@@ -70,8 +70,8 @@ def second_pass_boxes(boxes: Tensor, scores: Tensor, threshold: Tensor | float) 
     best, classes = scores[:, :-1].max(1)
     hopeful = worth_a_second_look(best, threshold).nonzero()[:, 0]
     count = int(boxes.shape[1])
-    own = boxes.flatten(0, 1)[hopeful * count + (classes[hopeful] if count > 1 else 0)]
-    return own[torchvision.ops.nms(own.float(), best[hopeful].float(), SAME_BOX)]
+    best_boxes = boxes.flatten(0, 1)[hopeful * count + (classes[hopeful] if count > 1 else 0)]
+    return best_boxes[torchvision.ops.nms(best_boxes.float(), best[hopeful].float(), SAME_BOX)]
 
 
 class QualityOutputLayers(FastRCNNOutputLayers):
@@ -133,9 +133,9 @@ class RefiningROIHeads(StandardROIHeads):
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
-        arguments, own = super().from_config(cfg, input_shape), cfg.MODEL.REFINING
+        arguments, refining = super().from_config(cfg, input_shape), cfg.MODEL.REFINING
         arguments["box_predictor"] = QualityOutputLayers(cfg, arguments["box_head"].output_shape)
-        return arguments | {key.lower(): value for key, value in own.items()}
+        return arguments | {key.lower(): value for key, value in refining.items()}
 
     def forward(
         self,
@@ -146,7 +146,7 @@ class RefiningROIHeads(StandardROIHeads):
     ) -> tuple[list[Instances], dict[str, Tensor]]:
         if not self.training:
             found = self.forward_with_given_boxes(features, self._detect(features, proposals))
-            return [self._rescored(own) for own in found], {}
+            return [self._rescored(of_image) for of_image in found], {}
         assert targets is not None, "training needs targets"
         proposals = list(map(self._with_jittered_objects, proposals, targets))
         proposals = self.label_and_sample_proposals(proposals, targets)

@@ -53,15 +53,15 @@ def _variants(cfg: CfgNode, ablate: bool) -> dict[str, Settings]:
 
 
 def _family(cfg: CfgNode) -> Family:
-    own = cfg.MODEL.CLASSIC_RCNN
-    semantic = own.SEGMENTATION.ENABLED
+    rcnn = cfg.MODEL.CLASSIC_RCNN
+    semantic = rcnn.SEGMENTATION.ENABLED
     return Family(
         "classic R-CNN",
         "MODEL.CLASSIC_RCNN.NUM_CLASSES",
         "" if semantic else "MODEL.CLASSIC_RCNN.SCORE_THRESH_TEST",
         semantic=semantic,
         staged=True,
-        confident=0.0 if own.SVM.ENABLED and not semantic else 0.5,  # An SVM's margin, or a share.
+        confident=0.0 if rcnn.SVM.ENABLED and not semantic else 0.5,  # An SVM's margin, or a share.
         per_class_layers=r"^(cls_score|svm|regressor)\.(weight|bias|fitted)$",
         required=_required,
         variants=_variants,

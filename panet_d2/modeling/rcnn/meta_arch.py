@@ -114,26 +114,26 @@ class ClassicRCNN(NormalizesImages):
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        own, segmentation = cfg.MODEL.CLASSIC_RCNN, cfg.MODEL.CLASSIC_RCNN.SEGMENTATION
+        rcnn, segmentation = cfg.MODEL.CLASSIC_RCNN, cfg.MODEL.CLASSIC_RCNN.SEGMENTATION
         kinds = ("full", "fg", "full+fg")
         one_of("MODEL.CLASSIC_RCNN.SEGMENTATION.FEATURES", segmentation.FEATURES, kinds)
-        warp = Warp(own.WARP.SIZE, own.WARP.CONTEXT, own.WARP.MODE)
-        backbone, widths = build_network(own.NETWORK, warp.size, **dict(cfg.MODEL.TIMM.ARGUMENTS))
+        warp = Warp(rcnn.WARP.SIZE, rcnn.WARP.CONTEXT, rcnn.WARP.MODE)
+        backbone, widths = build_network(rcnn.NETWORK, warp.size, **dict(cfg.MODEL.TIMM.ARGUMENTS))
         return {
             "backbone": backbone,
             "widths": widths,
-            "num_classes": own.NUM_CLASSES,
+            "num_classes": rcnn.NUM_CLASSES,
             "warp": warp,
-            "search": {key.lower(): value for key, value in own.PROPOSALS.items()},
+            "search": {key.lower(): value for key, value in rcnn.PROPOSALS.items()},
             "pixel_mean": cfg.MODEL.PIXEL_MEAN,
             "pixel_std": cfg.MODEL.PIXEL_STD,
             "input_format": cfg.INPUT.FORMAT,
-            "layer": own.LAYER,
-            "windows_per_batch": own.WINDOWS_PER_BATCH,
-            "use_svm": own.SVM.ENABLED,
-            "regress_boxes": own.REGRESSION.ENABLED,
-            "nms_thresh": own.NMS_THRESH_TEST,
-            "test_score_thresh": own.SCORE_THRESH_TEST,
+            "layer": rcnn.LAYER,
+            "windows_per_batch": rcnn.WINDOWS_PER_BATCH,
+            "use_svm": rcnn.SVM.ENABLED,
+            "regress_boxes": rcnn.REGRESSION.ENABLED,
+            "nms_thresh": rcnn.NMS_THRESH_TEST,
+            "test_score_thresh": rcnn.SCORE_THRESH_TEST,
             "test_topk_per_image": cfg.TEST.DETECTIONS_PER_IMAGE,
             "region_features": segmentation.FEATURES if segmentation.ENABLED else "",
             "regions": segmentation.REGIONS,
@@ -192,7 +192,7 @@ class ClassicRCNN(NormalizesImages):
             boxes.append(torch.cat([self.propose(item), truth.gt_boxes.tensor]))
             overlaps = pairwise_iou(Boxes(boxes[-1]), truth.gt_boxes)
             labels.append(fine_tuning_labels(overlaps, truth.gt_classes, self.num_classes))
-        image_of = torch.repeat_interleave(torch.tensor([len(own) for own in boxes]))
+        image_of = torch.repeat_interleave(torch.tensor([len(of_image) for of_image in boxes]))
         chosen = sample_windows(torch.cat(labels), self.num_classes, self.windows_per_batch)
         if not len(chosen):  # One window at no weight, so that every parameter has a gradient.
             windows = self.pixel_mean.new_zeros(1, 3, self.warp.size, self.warp.size)
@@ -202,9 +202,9 @@ class ClassicRCNN(NormalizesImages):
         parts = picked.split(image_of[chosen].bincount(minlength=len(batch)).tolist())
         windows = torch.cat(
             [
-                self.warp(self.normalized(item["image"]), own)
-                for item, own in zip(batch, parts, strict=True)
-                if len(own)
+                self.warp(self.normalized(item["image"]), of_image)
+                for item, of_image in zip(batch, parts, strict=True)
+                if len(of_image)
             ]
         )
         mirrored = torch.rand(len(windows), 1, 1, 1, device=self.device) < 0.5
@@ -230,8 +230,8 @@ class ClassicRCNN(NormalizesImages):
         scores, rows, classes = scores[passing], rows[passing], classes[passing]
         boxes = Boxes(proposals[rows])
         if self.regress_boxes:
-            own = deltas.unflatten(1, (-1, 4))[rows, classes]
-            boxes = Boxes(BOX_CODER.apply_deltas(own, boxes.tensor))
+            for_class = deltas.unflatten(1, (-1, 4))[rows, classes]
+            boxes = Boxes(BOX_CODER.apply_deltas(for_class, boxes.tensor))
         boxes.clip(size)
         kept = batched_nms(boxes.tensor, scores, classes, self.nms_thresh)
         found = Instances(size, pred_boxes=boxes, scores=scores, pred_classes=classes)

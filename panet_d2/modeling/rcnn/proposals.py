@@ -51,9 +51,9 @@ def _cached(bgr: np.ndarray, settings: tuple, compute: Callable[[], np.ndarray])
     result = compute()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        own = path.with_name(f"{os.getpid()}-{threading.get_ident()}.npz")
-        np.savez_compressed(own, result)
-        own.replace(path)
+        draft = path.with_name(f"{os.getpid()}-{threading.get_ident()}.npz")
+        np.savez_compressed(draft, result)
+        draft.replace(path)
     return result
 
 

@@ -142,8 +142,8 @@ class GridHead(nn.Module):
             towers = self.towers(maps[level])
             yield torch.cat(
                 [
-                    self.cell_masks(level, [x[image] for x in towers], own, size)
-                    for image, own in enumerate(chosen)
+                    self.cell_masks(level, [x[image] for x in towers], of_image, size)
+                    for image, of_image in enumerate(chosen)
                 ]
             )
 
@@ -262,7 +262,10 @@ class DynamicHead(GridHead):
             located = self._on_grid(self._located(maps[level], "xy"), level)
             kernels = self.kernel_output(self.kernel_tower(located)).flatten(2).transpose(1, 2)
             yield torch.cat(
-                [self.apply_kernels(kernels[n], feature[n], own) for n, own in enumerate(chosen)]
+                [
+                    self.apply_kernels(kernels[n], feature[n], picked)
+                    for n, picked in enumerate(chosen)
+                ]
             )
 
     def apply_kernels(self, kernels: Tensor, feature: Tensor, cells: Tensor) -> Tensor:

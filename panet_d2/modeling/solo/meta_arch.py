@@ -124,8 +124,8 @@ class SOLO(NormalizesImages):
         outputs = []
         for number, (item, size) in enumerate(zip(batched_inputs, images.image_sizes, strict=True)):
             original = item.get("height", size[0]), item.get("width", size[1])
-            own = [x[number : number + 1] for x in pyramid]
-            boxes, scores, classes, masks = self.segment(own, canvas, size, original)
+            levels = [x[number : number + 1] for x in pyramid]
+            boxes, scores, classes, masks = self.segment(levels, canvas, size, original)
             fields = {"scores": scores, "pred_classes": classes, "pred_masks": masks}
             outputs.append({"instances": Instances(original, pred_boxes=Boxes(boxes), **fields)})
         return outputs
@@ -139,21 +139,21 @@ class SOLO(NormalizesImages):
         classes, wanted = [], []
         for level, grid in enumerate(head.grids):
             cells[level], masks = [], []
-            for own in objects:
+            for truth in objects:
                 claims = claim_cells(
-                    own.gt_boxes.tensor,
-                    own.centroids,
+                    truth.gt_boxes.tensor,
+                    truth.centroids,
                     canvas=canvas,
                     grid=grid,
                     size_range=self.ranges[level],
                     centre_region=self.centre_region,
                 )
                 classes.append(torch.full((grid * grid,), -1))
-                classes[-1][claims.cells[claims.won]] = own.gt_classes[claims.objects[claims.won]]
+                classes[-1][claims.cells[claims.won]] = truth.gt_classes[claims.objects[claims.won]]
                 paying = claims.won | self.every_claim_pays
                 cells[level].append(claims.cells[paying].to(self.device, non_blocking=True))
                 stride = head.mask_strides[level]
-                masks.append(mask_targets(own.gt_masks, claims.objects[paying], canvas, stride))
+                masks.append(mask_targets(truth.gt_masks, claims.objects[paying], canvas, stride))
             wanted.append(torch.cat(masks).to(self.device, non_blocking=True))
 
         maps = head.resized(pyramid, canvas)
@@ -205,7 +205,9 @@ class SOLO(NormalizesImages):
             grid = point_nms(logits.sigmoid()) if self.use_point_nms else logits.sigmoid()
             found[level] = candidates(grid[0], (2 * threshold).clamp(max=self.candidate_thresh))
         # GroupNorm is per image and per level, so a level without candidates can be skipped.
-        cells = {level: [own[0]] for level, own in found.items() if tracing or len(own[0])}
+        cells = {
+            level: [passing[0]] for level, passing in found.items() if tracing or len(passing[0])
+        }
         if not cells:
             _, _, classes, scores = found[0]
             return scores.new_zeros(0, *size), scores, classes

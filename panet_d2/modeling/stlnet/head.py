@@ -80,37 +80,37 @@ class STLNetHead(nn.Module):
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
-        head, own = cfg.MODEL.SEM_SEG_HEAD, cfg.MODEL.STLNET
+        head, stlnet = cfg.MODEL.SEM_SEG_HEAD, cfg.MODEL.STLNET
 
         def module(node: CfgNode) -> dict[str, Any] | None:
             options = {key.lower(): value for key, value in node.items() if key != "ENABLED"}
-            return {**options, "quantizer": own.TEXTURE.QUANTIZER} if node.ENABLED else None
+            return {**options, "quantizer": stlnet.TEXTURE.QUANTIZER} if node.ENABLED else None
 
-        if not (0 < own.LOSS.THRESHOLD <= 1 and 0 < own.LOSS.TOP_SHARE <= 1):
+        if not (0 < stlnet.LOSS.THRESHOLD <= 1 and 0 < stlnet.LOSS.TOP_SHARE <= 1):
             raise ValueError("MODEL.STLNET.LOSS.THRESHOLD and TOP_SHARE must be above 0, up to 1")
         losses = {
             "hard_pixels": functools.partial(
-                hard_pixel_loss, threshold=own.LOSS.THRESHOLD, min_pixels=own.LOSS.MIN_PIXELS
+                hard_pixel_loss, threshold=stlnet.LOSS.THRESHOLD, min_pixels=stlnet.LOSS.MIN_PIXELS
             ),
             "cross_entropy": cross_entropy,
-            "top_share": functools.partial(top_share_loss, share=own.LOSS.TOP_SHARE),
+            "top_share": functools.partial(top_share_loss, share=stlnet.LOSS.TOP_SHARE),
         }
-        texture = {"tem": module(own.TEM), "ptfem": module(own.PTFEM)}
+        texture = {"tem": module(stlnet.TEM), "ptfem": module(stlnet.PTFEM)}
         return {
             "input_shape": input_shape,
             "num_classes": head.NUM_CLASSES,
-            "texture": texture if own.TEXTURE.ENABLED else None,
-            "texture_features": own.TEXTURE.IN_FEATURES,
-            "context_feature": own.CONTEXT_FEATURE,
-            "auxiliary_feature": own.AUXILIARY_FEATURE,
+            "texture": texture if stlnet.TEXTURE.ENABLED else None,
+            "texture_features": stlnet.TEXTURE.IN_FEATURES,
+            "context_feature": stlnet.CONTEXT_FEATURE,
+            "auxiliary_feature": stlnet.AUXILIARY_FEATURE,
             "channels": head.CONVS_DIM,
-            "dilations": own.DILATIONS,
-            "dropout": own.DROPOUT,
+            "dilations": stlnet.DILATIONS,
+            "dropout": stlnet.DROPOUT,
             "norm": head.NORM,
             "ignore_value": head.IGNORE_VALUE,
-            "loss": losses[one_of("MODEL.STLNET.LOSS.TYPE", own.LOSS.TYPE, losses)],
+            "loss": losses[one_of("MODEL.STLNET.LOSS.TYPE", stlnet.LOSS.TYPE, losses)],
             "loss_weight": head.LOSS_WEIGHT,
-            "auxiliary_weight": own.LOSS.AUXILIARY_WEIGHT,
+            "auxiliary_weight": stlnet.LOSS.AUXILIARY_WEIGHT,
         }
 
     def low_level(self, features: dict[str, Tensor]) -> Tensor:

@@ -111,8 +111,8 @@ class _TableFeatures(nn.Module):
 
     def forward(self, means: Tensor, centres: Tensor, table: Tensor) -> Tensor:
         """(N, G, C), (N, G, levels) and (N, G, levels, levels) to (N, C / 2, G)."""
-        neighbour, own = centres[:, :, None, :], centres[:, :, :, None]
-        entries = torch.stack([neighbour.expand_as(table), own.expand_as(table), table], 1)
+        neighbour, pixel = centres[:, :, None, :], centres[:, :, :, None]
+        entries = torch.stack([neighbour.expand_as(table), pixel.expand_as(table), table], 1)
         counts = self.counts(entries.flatten(3))
         means = means.transpose(1, 2)[..., None].expand(-1, -1, -1, counts.shape[3])
         return self.describe(torch.cat([means, counts], 1)).mean(3)
@@ -170,7 +170,7 @@ class PyramidTexture(nn.Module):
         cosines = similarity(_as_pixels(embedded), torch.cat(means, 1))
 
         features = []
-        for scale, mean, own, layers in zip(
+        for scale, mean, cosine, layers in zip(
             self.scales,
             means,
             cosines.split([scale * scale for scale in self.scales], 2),
@@ -179,10 +179,10 @@ class PyramidTexture(nn.Module):
         ):
             rows, columns = height // scale, width // scale
             # Of a pixel's cosines with every region's mean, keep the one with its own region's.
-            own = own.reshape(images, scale, rows, scale, columns, scale * scale)
-            region = torch.arange(scale * scale, device=own.device).view(scale, 1, scale, 1, 1)
-            own = own.gather(5, region.expand(images, -1, rows, -1, columns, -1))
-            values = own.transpose(2, 3).reshape(images, scale * scale, rows * columns)
+            cosine = cosine.reshape(images, scale, rows, scale, columns, scale * scale)
+            region = torch.arange(scale * scale, device=cosine.device).view(scale, 1, scale, 1, 1)
+            cosine = cosine.gather(5, region.expand(images, -1, rows, -1, columns, -1))
+            values = cosine.transpose(2, 3).reshape(images, scale * scale, rows * columns)
             centres, encoding = quantize(values, self.levels, self.quantizer)
             encoding = encoding.reshape(images, scale * scale, rows, columns, self.levels)
             features.append(layers(mean, centres, co_occurrence(encoding, self.offset)))
@@ -191,7 +191,9 @@ class PyramidTexture(nn.Module):
     def spread(self, features: list[Tensor], like: Tensor) -> Tensor:
         """The last conv commutes with the resizes, which together are one matrix product."""
         weights = self.output.weight.flatten(1).chunk(len(self.scales), 1)
-        regions = torch.cat([w @ own for w, own in zip(weights, features, strict=True)], 2)
+        regions = torch.cat(
+            [w @ of_scale for w, of_scale in zip(weights, features, strict=True)], 2
+        )
         shares = []
         for scale in self.scales:
             down, across = (
