@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 
 from panet_d2 import Predictor, read_dataset
-from panet_d2.data.mapper import read_record_image
+from panet_d2.data.images import read_record_image
 from panet_d2.evaluation.loop import evaluate
 from panet_d2.masks.rle import crop, from_patch, to_rle
 

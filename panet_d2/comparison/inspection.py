@@ -13,9 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from ..bench.timing import time_in_turns
 from ..bench.workload import Stopwatch
 from ..config import on_gpu
-from ..data.dataset import Record
+from ..data.dataset import Record, evenly_spaced
+from ..data.images import read_record_image
 from ..data.inputs import Frame, Input
-from ..data.mapper import read_record_image
 from ..inference.build import load_model
 from ..inference.pipeline import Pipeline
 from ..layers.level_fusion import LevelFusion
@@ -51,7 +51,7 @@ def measure_costs(
     sources: dict[str, Source], records: Sequence[Record]
 ) -> dict[str, dict[str, float]]:
     """Parameters, FLOPs, latency and peak memory of predicting these images, one at a time."""
-    sample = records[:: -(-len(records) // _TIMED_IMAGES)]
+    sample = evenly_spaced(records, _TIMED_IMAGES)
     runners = {
         name: functools.partial(_predicting, source, True) for name, source in sources.items()
     }
@@ -109,6 +109,6 @@ def level_shares(
         wins.add_(cells.bincount(minlength=levels**2).view(levels, levels).cpu())
 
     with pooler.register_forward_hook(count):
-        _run(model, cfg, records[:: -(-len(records) // _TIMED_IMAGES)])
+        _run(model, cfg, evenly_spaced(records, _TIMED_IMAGES))
     first = pooler.level_rule[0]
     return {f"P{first + i}": (row / row.sum()).tolist() for i, row in enumerate(wins) if row.any()}

@@ -42,11 +42,9 @@ def _matched_again(matches: Matches, index: int, image: int, size: int) -> Outco
         for column, (detection, overlaps) in enumerate(zip(found, ious, strict=True)):
             if close := np.flatnonzero(free & (overlaps >= threshold)).tolist():
                 best = max(close, key=lambda i: (not left_out[i], overlaps[i], i))
-                free[best], matched[row, column], ignored[row, column] = (
-                    crowd[best],
-                    True,
-                    left_out[best],
-                )
+                free[best] = crowd[best]
+                matched[row, column] = True
+                ignored[row, column] = left_out[best]
             else:
                 outside = not low <= detection["area"] <= high
                 ignored[row, column] = outside or detection.get("lvis_mark", False)

@@ -26,7 +26,7 @@ def render_page(report: dict[str, Any], entries: list[Entry], dataset: Dataset) 
     from .charts import draw_charts  # Predicting must not pay for matplotlib.
 
     return fill_template(
-        __package__,
+        "comparison/template.html",
         report=report,
         tables=tables,
         charts={name: as_address(png) for name, png in draw_charts(report).items()},

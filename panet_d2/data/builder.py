@@ -17,12 +17,17 @@ from .inventory import TEST_IMAGES, Inventory
 from .names import plain_text
 from .shapes import clip_box, normal_polygons, normal_rle, rle_box, whole_number
 
-__all__ = ["MALFORMED", "DatasetBuilder", "class_name"]
+__all__ = ["MALFORMED", "DatasetBuilder", "cause_of", "class_name"]
 
 # What Python raises on reaching into a parsed file that does not have the expected shape.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 _RLES_AT_ONCE = 256
 _XYXY = BoxMode.XYXY_ABS
+
+
+def cause_of(error: Exception) -> str:
+    """One of ``MALFORMED``, in words for the user."""
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error)
 
 
 def class_name(name: Any) -> str:
@@ -63,8 +68,7 @@ class DatasetBuilder:
             self._descriptions.add(text)
 
     def malformed(self, where: str | Path, error: Exception, **left_out: Any) -> None:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        self.report("fault", "Malformed entries", f"{where} ({cause})", **left_out)
+        self.report("fault", "Malformed entries", f"{where} ({cause_of(error)})", **left_out)
 
     @contextmanager
     def reading(self, where: str | Path, *, objects: int = 0) -> Iterator[None]:
@@ -133,7 +137,7 @@ class DatasetBuilder:
             return record
         if split:
             record["split"] = split
-        if problem := self._settle_frame(record, (height, width)):
+        if problem := self._fit_orientation(record, (height, width)):
             cause = problem[1] or (labels and f"for {Path(labels[0]).name}")
             self.bad_image(problem[0], file, *labels, cause=cause)
             possible = height > 0 and width > 0 and height * width <= MAX_PIXELS
@@ -148,7 +152,7 @@ class DatasetBuilder:
         self.records.append(record)
         return record
 
-    def _settle_frame(self, record: Record, labelled: tuple[int, int]) -> tuple[str, Any] | None:
+    def _fit_orientation(self, record: Record, labelled: tuple[int, int]) -> tuple[str, Any] | None:
         """Find out whether the labels belong to the stored pixels or to the EXIF-turned ones.
 
         Returns what is wrong with the image, if anything, and the cause.

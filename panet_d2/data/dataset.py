@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
@@ -9,6 +10,7 @@ import numpy as np
 import pycocotools.mask as mask_util
 
 __all__ = [
+    "LVIS_LISTS",
     "MODEL_LABELLED",
     "Annotation",
     "Dataset",
@@ -16,10 +18,12 @@ __all__ = [
     "Record",
     "Severity",
     "annotation_area",
+    "evenly_spaced",
     "objects_in",
 ]
 
 MODEL_LABELLED = "A model made these labels"
+LVIS_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")  # of classes, on records
 
 Severity = Literal["fault", "repair", "note"]
 
@@ -151,6 +155,10 @@ class Dataset:
 def objects_in(record: Record) -> list[Annotation]:
     """Every annotation but the crowd regions."""
     return [annotation for annotation in record["annotations"] if not annotation["iscrowd"]]
+
+
+def evenly_spaced(records: Sequence[Record], most: int) -> Sequence[Record]:
+    return records[:: math.ceil(len(records) / most) or 1]
 
 
 def annotation_area(annotation: Annotation) -> float:

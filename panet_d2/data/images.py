@@ -21,6 +21,7 @@ __all__ = [
     "MAX_PIXELS",
     "Bands",
     "count_pages",
+    "has_16_bits",
     "image_bands",
     "image_header",
     "is_image",
@@ -30,6 +31,7 @@ __all__ = [
     "read_image",
     "read_pages",
     "read_record_image",
+    "read_with_opencv",
 ]
 
 MAX_PIXELS = 2**30
@@ -203,18 +205,25 @@ def _frames(
             yield np.ascontiguousarray(frame) if order is None else frame.take(order, 2)
     elif _count(source) > 1:
         yield from map(pil_to_bgr, ImageSequence.Iterator(source))
-    elif source.mode in ("RGB", "RGBA", "LA") and any(";16" in str(t[3]) for t in source.tile):
-        # Pillow keeps only the high byte of 16-bit colour.
+    elif source.mode in ("RGB", "RGBA", "LA") and has_16_bits(source):
         flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
         flags |= 0 if apply_exif else cv2.IMREAD_IGNORE_ORIENTATION
-        deep = cv2.imdecode(np.fromfile(path, np.uint8), flags)
-        if deep is None:
-            raise ValueError("it is damaged")
-        yield to_8_bit(deep)
+        yield to_8_bit(read_with_opencv(path, flags))
     else:
         if apply_exif and "exif" in source.info:
             ImageOps.exif_transpose(source, in_place=True)
         yield pil_to_bgr(source)
+
+
+def has_16_bits(image: ImageFile.ImageFile) -> bool:
+    """Of such an image in colour, Pillow keeps only the high byte. OpenCV keeps both."""
+    return any(";16" in str(tile[3]) for tile in image.tile)
+
+
+def read_with_opencv(path: str | Path, flags: int) -> np.ndarray:
+    if (pixels := cv2.imdecode(np.fromfile(path, np.uint8), flags)) is None:
+        raise ValueError("it is damaged")
+    return pixels
 
 
 def pil_to_bgr(image: Image.Image) -> np.ndarray:

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import os
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ import numpy as np
 from .formats import coco_files
 from .formats.coco import listed_image_ids
 from .images import count_pages, is_image, list_files, read_pages
+from .names import natural_key
 from .prefetch import map_ahead
 
 __all__ = [
@@ -90,9 +90,8 @@ def files_in(source: Path, in_sequence: bool = False) -> list[Path]:
     return sorted(files, key=_place_in_sequence) if in_sequence else files
 
 
-def _place_in_sequence(path: Path) -> tuple[Path, bool, str]:
-    padded = re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path.name)
-    return path.parent, Input(path).is_video, padded
+def _place_in_sequence(path: Path) -> tuple[Path, bool, list]:
+    return path.parent, Input(path).is_video, natural_key(path.name)
 
 
 def gather_inputs(

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import tifffile
 
-from .images import MAX_PIXELS, opened_image
+from .images import MAX_PIXELS, has_16_bits, opened_image, read_with_opencv
 from .tiff import is_tiff
 
 __all__ = ["read_label_map"]
@@ -61,11 +61,8 @@ def _other_pixels(path: str | Path, colours: bool) -> np.ndarray:
         if getattr(image, "n_frames", 1) > 1:
             raise ValueError(_SEVERAL_PAGES)
         several = len(image.getbands()) > 1
-        if several and any(";16" in str(tile[3]) for tile in image.tile):
-            # Pillow keeps only the high byte of 16-bit colour.
-            deep = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
-            if deep is None:
-                raise ValueError("it is damaged")
+        if several and has_16_bits(image):
+            deep = read_with_opencv(path, cv2.IMREAD_UNCHANGED)
             return deep[..., [2, 1, 0, 3][: deep.shape[2]]]
         if image.mode == "PA" or (image.mode == "P" and colours):
             return np.asarray(image.convert("RGB"))

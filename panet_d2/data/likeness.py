@@ -14,6 +14,7 @@ from ..progress import progress_bar
 from .dataset import Record
 from .identity import image_digest
 from .images import opened_image, read_image
+from .names import natural_key
 
 __all__ = ["alike", "contents", "copies_among", "in_name_order", "thumbnails"]
 
@@ -47,11 +48,7 @@ def copies_among(records: Sequence[Record], others: Sequence[Record]) -> list[st
 
 def in_name_order(files: Sequence[str]) -> list[int]:
     """The files' indices, with frame9 before frame10."""
-
-    def key(index: int) -> list:
-        return [int(p) if n % 2 else p for n, p in enumerate(re.split(r"(\d+)", files[index]))]
-
-    return sorted(range(len(files)), key=key)
+    return sorted(range(len(files)), key=lambda index: natural_key(files[index]))
 
 
 def _thumbnail(file: str) -> np.ndarray:

@@ -9,7 +9,7 @@ from pathlib import Path
 from .names import fold
 from .partition import split_word
 
-__all__ = ["entry_named", "fold", "follow", "list_folder", "locate_images", "split_named"]
+__all__ = ["entry_named", "follow", "list_folder", "locate_images", "split_named"]
 
 _SAMPLE = 50
 _DEEPEST = 64

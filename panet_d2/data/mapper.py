@@ -23,11 +23,12 @@ from ..masks.rle import from_bitmap, rectangles, to_rle
 from ..modeling.families import family_of
 from .augment import QuarterTurns, ResizeToFit, training_augmentations
 from .channels import in_threes, select_channels
+from .dataset import objects_in
 from .images import read_record_image
 from .semantic import BACKGROUND, label_map
 from .sides import mirrored_keypoints, mirrored_names
 
-__all__ = ["RecordMapper", "read_record_image", "to_model_format"]
+__all__ = ["RecordMapper", "to_model_format"]
 
 # Transforms that take rectangles to rectangles.
 _UPRIGHT: tuple[type, ...] = (T.ResizeTransform, T.HFlipTransform, T.VFlipTransform, QuarterTurns)
@@ -141,8 +142,8 @@ class RecordMapper(DatasetMapper):
             for index, other in self.swaps.items():
                 classes[before == index] = other
 
-    def _targets(self, record: dict[str, Any], transforms: Any, size: tuple[int, int]) -> Instances:
-        objects = [a for a in record["annotations"] if not a["iscrowd"]]
+    def _targets(self, record: Any, transforms: Any, size: tuple[int, int]) -> Instances:
+        objects = objects_in(record)
         targets = Instances(size)
         targets.gt_boxes = Boxes(
             transforms.apply_box(np.array([a["bbox"] for a in objects], float))

@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .dataset import Dataset, Record
+from .dataset import LVIS_LISTS, Dataset, Record
 
 __all__ = ["merge_datasets", "separate_image_ids"]
 
-_CLASS_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")  # on records
 _CLASS_FACTS = ("class_frequency", "is_thing")  # in the metadata, a value for each class
 
 
@@ -54,7 +53,7 @@ def merge_datasets(parts: Sequence[Dataset]) -> Dataset:
 def _move_classes(record: Any, moved: list[int]) -> None:
     for annotation in record["annotations"]:
         annotation["category_id"] = moved[annotation["category_id"]]
-    for key in _CLASS_LISTS:
+    for key in LVIS_LISTS:
         if key in record:
             record[key] = [moved[index] for index in record[key]]
 

@@ -1,7 +1,6 @@
 """HTML files that need nothing else: users' text is escaped, and pictures are inside."""
 
 import base64
-from importlib.resources import files
 from typing import Any
 
 import cv2
@@ -23,8 +22,9 @@ def as_address(picture: np.ndarray | bytes) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg.tobytes()).decode()}"
 
 
-def fill_template(package: str, **values: Any) -> str:
-    """The page from a package's ``template.html``."""
-    text = (files(package) / "template.html").read_text(encoding="utf-8")
-    page = jinja2.Template(text, autoescape=True, undefined=jinja2.StrictUndefined).render(values)
+def fill_template(name: str, **values: Any) -> str:
+    """The page from a template of this package, such as ``evaluation/template.html``."""
+    loader = jinja2.PackageLoader("panet_d2", "")
+    templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    page = templates.get_template(name).render(values)
     return page.encode(errors="backslashreplace").decode()  # A file's name may not be UTF-8.

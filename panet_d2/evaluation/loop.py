@@ -14,7 +14,7 @@ from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import BN_MODULE_TYPES
 from torch import nn
 
-from ..data.dataset import Dataset, Record
+from ..data.dataset import Dataset, Record, evenly_spaced
 from ..data.images import read_record_image
 from ..data.inputs import Frame, Input
 from ..data.loader import learnable_records, loss_loader
@@ -140,9 +140,8 @@ def validation_losses(
     """The mean training losses on up to 100 evenly spaced images, at the test size."""
     cfg = card.cfg
     own_class = {theirs: index for index, theirs in enumerate(match_classes(card.classes, dataset))}
-    usable = learnable_records(cfg, dataset)
     records: list[Any] = []
-    for record in usable[:: -(-len(usable) // LOSS_IMAGES) or 1]:
+    for record in evenly_spaced(learnable_records(cfg, dataset), LOSS_IMAGES):
         known = [a for a in record["annotations"] if a["category_id"] in own_class]
         renumbered = [{**a, "category_id": own_class[a["category_id"]]} for a in known]
         records.append({**record, "annotations": renumbered})

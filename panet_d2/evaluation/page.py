@@ -45,7 +45,7 @@ def render_page(
         matrix = _matrix(counts)
     keys = (key for task in scores.values() for key, value in task.items() if not math.isnan(value))
     return fill_template(
-        __package__,
+        "evaluation/template.html",
         title=title,
         dataset=dataset,
         notes=notes,

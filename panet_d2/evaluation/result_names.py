@@ -6,7 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ..data.dataset import Dataset
-from ..data.locate import fold, split_named
+from ..data.locate import split_named
+from ..data.names import fold
 
 __all__ = ["classes_named", "images_named"]
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pycocotools.mask as mask_util
 
-from ..data.builder import MALFORMED
+from ..data.builder import MALFORMED, cause_of
 from ..data.dataset import Dataset, Record
 from ..data.panoptic_maps import segment_masks
 from ..data.shapes import normal_polygons, normal_rle, own_id
@@ -41,7 +41,7 @@ def read_results(path: Path, dataset: Dataset) -> list[list[Detection]]:
             try:
                 reader.add(entry, number)
             except MALFORMED as error:
-                raise ValueError(f"{path}, detection number {number}: {_cause(error)}") from error
+                raise ValueError(f"{path}, detection number {number}: {cause_of(error)}") from error
         try:
             reader.finish()
         except ValueError as error:
@@ -62,10 +62,6 @@ def read_results(path: Path, dataset: Dataset) -> list[list[Detection]]:
     elif not entries:
         logger.warning("%s holds no detections", path)
     return reader.detections
-
-
-def _cause(error: Exception) -> str:
-    return f"{error} is missing" if isinstance(error, KeyError) else str(error)
 
 
 def _some(names: list[str]) -> str:
@@ -92,7 +88,7 @@ def _entries(path: Path) -> list[dict]:
             for entry in entries if names else ():
                 entry[key] = entry.get(key) or names.get(own_id(entry[id_key]))
     except MALFORMED as error:
-        raise ValueError(f"{path} is not a COCO results file: {_cause(error)}") from error
+        raise ValueError(f"{path} is not a COCO results file: {cause_of(error)}") from error
     return entries
 
 

@@ -15,7 +15,7 @@ from detectron2.config import CfgNode
 
 from ..compat import optional_import
 from ..config import apply_overrides, default_config, dump_config, flatten
-from ..data.dataset import Record
+from ..data.dataset import Record, evenly_spaced
 from ..data.images import read_record_image
 from ..inference.onnx_model import OnnxModel
 from ..weights.checkpoint import FORMAT_VERSION, ModelCard
@@ -128,7 +128,7 @@ def quantize(path: Path, records: Sequence[Record]) -> None:
     model, cfg = onnx.load(path), OnnxModel(path).source_cfg
 
     def feeds() -> Iterator[dict[str, np.ndarray]]:
-        for record in records[:: -(-len(records) // _CALIBRATION_IMAGES)]:
+        for record in evenly_spaced(records, _CALIBRATION_IMAGES):
             yield {"image": np.ascontiguousarray(graph_input(cfg, read_record_image(record)))}
 
     class Images(quantization.CalibrationDataReader):  # type: ignore[name-defined]

@@ -77,10 +77,8 @@ class Exported(nn.Module):
     def forward(self, image: Tensor, score_threshold: Tensor | None = None) -> tuple[Tensor, ...]:
         size = resized = torch.stack([length(image, 1), length(image, 0)])
         if self.short:
-            by_short, by_long = (
-                _rounded(size * self.short, size.min()),
-                _rounded(size * self.long, size.max()),
-            )
+            by_short = _rounded(size * self.short, size.min())
+            by_long = _rounded(size * self.long, size.max())
             resized = torch.minimum(by_short, by_long).clamp(min=1)
             image = _resample(_resample(image, 1, resized[0]), 0, resized[1])
         planes, model = image.float().permute(2, 0, 1), self.model

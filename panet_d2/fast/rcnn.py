@@ -138,10 +138,8 @@ class FastGeneralizedRCNN(GeneralizedRCNN):
         for image, (item, count) in enumerate(zip(batch, found.counts.tolist(), strict=True)):
             instances = Instances(tuple(item["image"].shape[1:]))
             instances.pred_boxes = Boxes(found.boxes[image, :count])
-            instances.scores, instances.pred_classes = (
-                found.scores[image, :count],
-                found.classes[image, :count],
-            )
+            instances.scores = found.scores[image, :count]
+            instances.pred_classes = found.classes[image, :count]
             if found.masks is not None:
                 instances.pred_masks = found.masks[image, :count, None]
             results.append(instances)

@@ -43,10 +43,8 @@ class FastRPN(RPN):
         if not anchors[0].tensor.is_cpu or self.anchor_boundary_thresh >= 0:
             return super().label_and_sample_anchors(anchors, gt_instances)
         every, matcher = Boxes.cat(anchors), self.anchor_matcher
-        cuts, kinds = (
-            torch.tensor(matcher.thresholds[1:-1]),
-            torch.tensor(matcher.labels, dtype=torch.int8),
-        )
+        cuts = torch.tensor(matcher.thresholds[1:-1])
+        kinds = torch.tensor(matcher.labels, dtype=torch.int8)
         labels, matched = [], []
         for image in gt_instances:
             objects = image.gt_boxes if len(image) else Boxes(torch.zeros(1, 4))

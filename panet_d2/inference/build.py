@@ -15,13 +15,13 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.utils import comm
 from torch import nn
 
-from ..config import Config, Rank, apply_overrides, as_config, choose, flatten, on_gpu, require
+from ..config import Config, apply_overrides, as_config, flatten, on_gpu, require
 from ..config.lazy import is_lazy, lazy_of
 from ..fast import apply_speed_settings
 from ..modeling.families import family_of, find_family
 from ..weights.checkpoint import Checkpoint, ModelCard, read_checkpoint
 from ..weights.load import load_exactly
-from ..weights.settings import describe, input_settings, source_settings
+from ..weights.settings import describe, follow_weights
 from .onnx_model import OnnxModel, is_onnx
 
 __all__ = [
@@ -123,8 +123,7 @@ def load_model(
     card = checkpoint.card if cfg is not None else describe(checkpoint)
     if cfg is not None:
         cfg = as_config(cfg)
-        suited = source_settings if card and not is_lazy(cfg) else input_settings
-        choose(cfg, suited(cfg, checkpoint), "To suit the weights", Rank.CHECKPOINT, warn=True)
+        follow_weights(cfg, checkpoint, structure=bool(card), warn=True)
     elif card:
         cfg = card.cfg.as_saved(checkpoint.path)
     else:

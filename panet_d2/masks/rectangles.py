@@ -141,10 +141,8 @@ class RectangleMasks(BitMasks):
         for first in range(0, self.longest, _RECTANGLES_AT_ONCE):
             last = min(first + _RECTANGLES_AT_ONCE, self.longest)
             x0, y0, x1, y1 = self._padded(first, last).unbind(2)
-            rows, columns = (
-                down[region, y1] - down[region, y0],
-                across[region, x1] - across[region, x0],
-            )
+            rows = down[region, y1] - down[region, y0]
+            columns = across[region, x1] - across[region, x0]
             covered.baddbmm_(rows.transpose(1, 2), columns)  # In place, so exempt from autocast.
         return covered >= 0.5
 

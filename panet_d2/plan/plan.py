@@ -19,7 +19,7 @@ from ..inference.build import card_with_outputs
 from ..modeling.families import find_family
 from ..weights.checkpoint import Checkpoint, ModelCard, read_checkpoint
 from ..weights.classifier import read_classifier
-from ..weights.settings import input_settings, is_detector, source_settings
+from ..weights.settings import follow_weights, is_detector
 from .fit import check_solver, fit_class_count, fit_to_data, follow_amp_switch
 
 __all__ = ["Plan", "Start", "fit_model", "make_paths_absolute", "make_plan", "read_start"]
@@ -119,9 +119,7 @@ def fit_model(cfg: Config, splits: Splits | None, start: Start, classes: Sequenc
         if not cfg.is_users(timm_key):
             choose(cfg, {timm_key: depth}, f"From {stock_key}", Rank.USER)
     if start.checkpoint:
-        suited = source_settings if start.inherits and not is_lazy(cfg) else input_settings
-        needs = suited(cfg, start.checkpoint)
-        choose(cfg, needs, "To suit the weights", Rank.CHECKPOINT, warn=not start.resumed)
+        follow_weights(cfg, start.checkpoint, structure=start.inherits, warn=not start.resumed)
     if classes:
         fit_class_count(cfg, len(classes))
     if splits:

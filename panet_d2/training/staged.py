@@ -258,10 +258,8 @@ class StagedTrainer(PANetTrainer):
         images, width = range(len(self.records)), self.rcnn.svm.weight.shape[2]
         places, _ = _places([np.array(self._stored(image, "overlaps")[:, 0]) for image in images])
         places = places[thinned(len(places), width, share=2)]
-        features, overlaps = (
-            self._fetch(places, "features", scale),
-            self._fetch(places, "overlaps", 1),
-        )
+        features = self._fetch(places, "features", scale)
+        overlaps = self._fetch(places, "overlaps", 1)
         for index in self._each(np.flatnonzero(overlaps.any(0)), "region regressors", unit="class"):
             fitted = fit_svr(features, overlaps[:, index], settings.C, settings.EPSILON)
             self.rcnn.svm.put(index, *fitted)

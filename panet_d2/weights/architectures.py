@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import optional_import
 from ..files import read_json
 
 __all__ = ["as_timm_backbone", "is_plain_resnet", "stated_architecture"]
@@ -20,7 +19,8 @@ def is_plain_resnet(architecture: str) -> bool:
 
     The blur of ``resnetblur50`` and the pooling of ``resnetaa50`` have no weights to show them.
     """
-    timm = optional_import("timm", "timm")
+    import timm
+
     if not timm.is_model(architecture):  # Another tool's name, which says nothing more.
         return True
     with torch.device("meta"):

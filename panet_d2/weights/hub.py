@@ -5,10 +5,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-__all__ = ["HubRepository", "hub_checkpoint"]
+__all__ = ["HubRepository", "hub_checkpoint", "hub_errors"]
 
 _NAME = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?")
 _RUN_FILES = ("model_best.pth", "model_final.pth")
+
+
+@contextmanager
+def hub_errors(name: str) -> Iterator[None]:
+    """Whatever keeps this block from fetching ``name`` becomes an error that says what to do."""
+    try:
+        yield
+    except Exception as error:  # The client raises its HTTP library's errors and its own.
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"Cannot fetch {name} from the Hugging Face hub ({cause}). Check the name and the "
+            "connection, or name a local file instead; a private model needs `hf auth login`"
+        ) from error
 
 
 class HubRepository:
@@ -18,7 +31,7 @@ class HubRepository:
         import huggingface_hub as hub
 
         self.name, self._revision = name, revision
-        with self._explained():
+        with hub_errors(self.name):
             try:
                 self.files: list[str] = hub.list_repo_files(name, revision=revision)
             except Exception:
@@ -44,19 +57,8 @@ class HubRepository:
     def fetch(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download
 
-        with self._explained():
+        with hub_errors(self.name):
             return Path(hf_hub_download(self.name, file, revision=self._revision))
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # The client raises its HTTP library's errors and its own.
-            cause = str(error).strip().partition("\n")[0]
-            raise ValueError(
-                f"Cannot fetch {self.name} from the Hugging Face hub ({cause}). Check the name and "
-                "the connection; a private model needs `hf auth login`"
-            ) from error
 
 
 def hub_checkpoint(name: str) -> Path:

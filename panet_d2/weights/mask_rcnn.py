@@ -102,10 +102,8 @@ def implied_settings(weights: dict[str, Tensor]) -> dict[str, Any]:
     body, box, mask = "backbone.bottom_up", "roi_heads.box_head", "roi_heads.mask_head"
     found: dict[str, Any] = {}
     if f"{body}.res2.0.conv1.weight" in shapes:
-        blocks, bottleneck = (
-            count(rf"{body}\.res4\.\d+\.conv1"),
-            f"{body}.res2.0.conv3.weight" in shapes,
-        )
+        blocks = count(rf"{body}\.res4\.\d+\.conv1")
+        bottleneck = f"{body}.res2.0.conv3.weight" in shapes
         depths = {6: 50, 23: 101, 36: 152} if bottleneck else {2: 18, 6: 34}
         found["RESNETS.DEPTH"] = depths.get(blocks, 50)
         found["RESNETS.STEM_OUT_CHANNELS"] = shapes[f"{body}.stem.conv1.weight"][0]

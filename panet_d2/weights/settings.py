@@ -5,14 +5,22 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..config import apply_overrides, flatten, load_config
+from ..config import Config, Rank, apply_overrides, choose, flatten, load_config
+from ..config.lazy import is_lazy
 from ..modeling.upgrade import upgrade_config, without_panet
 from .checkpoint import Checkpoint, ModelCard
 from .mask_rcnn import COCO_CLASSES, TORCHVISION_SETTINGS, ZOO_SETTINGS, implied_settings
 from .official_panet import OFFICIAL_SETTINGS, official_config
 from .timm import HUB_PREFIX, hub_settings
 
-__all__ = ["class_names", "describe", "input_settings", "is_detector", "source_settings"]
+__all__ = [
+    "class_names",
+    "describe",
+    "follow_weights",
+    "input_settings",
+    "is_detector",
+    "source_settings",
+]
 
 _INPUT = ("INPUT.FORMAT", "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "MODEL.RESNETS.STRIDE_IN_1X1")
 _STRUCTURE = (
@@ -119,6 +127,12 @@ def source_settings(cfg: CfgNode, checkpoint: Checkpoint) -> dict[str, Any]:
         settings["MODEL.BACKBONE.NAME"] = model.BACKBONE.NAME
         settings["MODEL.PANET.BOTTOM_UP.BASE"] = model.PANET.BOTTOM_UP.BASE
     return settings
+
+
+def follow_weights(cfg: Config, checkpoint: Checkpoint, *, structure: bool, warn: bool) -> None:
+    """Choose the input that these weights need, and if asked, their detector's whole structure."""
+    needs = source_settings if structure and not is_lazy(cfg) else input_settings
+    choose(cfg, needs(cfg, checkpoint), "To suit the weights", Rank.CHECKPOINT, warn=warn)
 
 
 def class_names(checkpoint: Checkpoint) -> list[str] | None:

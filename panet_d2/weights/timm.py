@@ -11,6 +11,7 @@ from torch import Tensor
 from ..files import atomic_write, read_json
 from ..modeling.backbone.timm import create_network
 from .architectures import is_plain_resnet
+from .hub import hub_errors
 
 __all__ = [
     "HUB_PREFIX",
@@ -72,16 +73,10 @@ def hub_file(name: str, file: str) -> Path:
     import huggingface_hub
 
     repository = name.removeprefix(HUB_PREFIX)
-    try:
-        cached = huggingface_hub.try_to_load_from_cache(repository, file)
-        return Path(
-            cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repository, file)
-        )
-    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-        raise ValueError(
-            f"Cannot fetch {name} from the Hugging Face hub; check the name and the connection, or "
-            f"set MODEL.WEIGHTS to a local file ({str(error).splitlines()[0]})"
-        ) from error
+    with hub_errors(name):
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, file), str):
+            return Path(cached)
+        return Path(huggingface_hub.hf_hub_download(repository, file))
 
 
 def hub_architecture(name: str) -> str:

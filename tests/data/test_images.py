@@ -6,7 +6,7 @@ from PIL import Image
 
 from panet_d2 import read_dataset
 from panet_d2.data import images
-from panet_d2.data.mapper import read_record_image
+from panet_d2.data.images import read_record_image
 
 GREY = np.arange(240, dtype=np.uint8).reshape(12, 20)
 COLOUR = np.stack([GREY, GREY[::-1], GREY // 2], 2)

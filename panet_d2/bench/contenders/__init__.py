@@ -52,11 +52,9 @@ def make_contender(
         from detectron2 import model_zoo  # It warns on import, which a worker does not show.
 
         asked, cfg = cfg, load_config(model_zoo.get_config_file(_STOCK_CONFIG))
-        cfg.MODEL.DEVICE, cfg.SPEED, cfg.INPUT.MASK_FORMAT = (
-            asked.MODEL.DEVICE,
-            asked.SPEED,
-            asked.INPUT.MASK_FORMAT,
-        )
+        cfg.MODEL.DEVICE = asked.MODEL.DEVICE
+        cfg.SPEED = asked.SPEED
+        cfg.INPUT.MASK_FORMAT = asked.INPUT.MASK_FORMAT
     cfg = (
         next(iter(variants(cfg, ablate=False, fusions=False).values()))
         if name == "matched"

@@ -4,17 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from ..builder import DatasetBuilder
-from ..dataset import Record
+from ..dataset import LVIS_LISTS, Record
 from ..panoptic_maps import segment_masks
 from ..shapes import own_id, whole_number
 
 __all__ = ["add_lvis_facts", "add_segments", "is_lvis", "is_panoptic"]
 
-_LVIS_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")
-
 
 def is_lvis(images: list) -> bool:
-    return bool(images) and all(isinstance(i, dict) and _LVIS_LISTS[0] in i for i in images)
+    return bool(images) and all(isinstance(i, dict) and LVIS_LISTS[0] in i for i in images)
 
 
 def is_panoptic(annotations: list) -> bool:
@@ -30,7 +28,7 @@ def add_lvis_facts(
         raise ValueError('a frequency must be "r", "c" or "f"')
     for image in content["images"]:
         if record := records.get(own_id(image["id"])):
-            for key in _LVIS_LISTS:
+            for key in LVIS_LISTS:
                 # A subset of LVIS may keep the ids of classes that it has dropped.
                 listed = map(own_id, image.get(key, ()))
                 record[key] = [class_of[data_id] for data_id in listed if data_id in class_of]

@@ -15,7 +15,7 @@ from .benchmarks import add_lvis_facts, add_segments, is_lvis, is_panoptic
 from .listed import listed_splits_of
 from .stated import corners, keep_stated
 
-__all__ = ["listed_image_ids", "own_id", "read_coco"]
+__all__ = ["listed_image_ids", "read_coco"]
 
 _BACKGROUND = ("_background_", "__background__")
 _CROWD = (1, "1", "true", "True")

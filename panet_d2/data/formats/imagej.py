@@ -39,10 +39,8 @@ def is_imagej(path: Path) -> bool:
 
 
 def read_imagej(source: Path, files: list[Path], inventory: Inventory) -> Dataset:
-    builder, folder = (
-        DatasetBuilder(source, inventory),
-        source if source.is_dir() else source.parent,
-    )
+    builder = DatasetBuilder(source, inventory)
+    folder = source if source.is_dir() else source.parent
     drawing, classes = Drawing(builder, folder), listed_names(folder, inventory)
     for record, path in labelled_images(builder, list(filter(is_imagej, files)), files, _MARK):
         with builder.reading(path):

@@ -100,10 +100,8 @@ def _read_panoptic(builder: DatasetBuilder, entries: list, metadata: dict[str, A
 
 def _read_objects(builder: DatasetBuilder, entries: list, metadata: dict[str, Any]) -> None:
     highest = max((a["category_id"] for e in entries for a in e.get("annotations", ())), default=0)
-    names, own_ids = (
-        metadata.get("thing_classes") or range(highest + 1),
-        _own_ids(metadata, "thing"),
-    )
+    names = metadata.get("thing_classes") or range(highest + 1)
+    own_ids = _own_ids(metadata, "thing")
     if lvis := is_lvis(entries):  # detectron2's loader takes 1 off LVIS's ids.
         own_ids = own_ids or {index: index + 1 for index in range(len(names))}
     class_of = [builder.add_class(label, own_ids.get(i, i)) for i, label in enumerate(names)]

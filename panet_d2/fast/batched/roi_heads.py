@@ -57,10 +57,8 @@ class PaddedHeads:
     def _pool(self, pooler: Any, names: list[str], boxes: Tensor) -> Any:
         image = torch.arange(self.images, device=boxes.device, dtype=boxes.dtype)[:, None, None]
         rois = torch.cat([image.expand(-1, boxes.shape[1], 1), boxes], dim=2).flatten(0, 1)
-        maps, how = (
-            [self.features[name] for name in names],
-            (pooler.level_poolers, self.use_kernels),
-        )
+        maps = [self.features[name] for name in names]
+        how = (pooler.level_poolers, self.use_kernels)
         if isinstance(pooler, MultiLevelROIPooler):
             return pooler.combine(pool_levels(maps, pooler.regions(rois), None, *how), rois)
         levels = assign_boxes_to_levels([Boxes(rois[:, 1:])], *level_rule(pooler))
@@ -83,10 +81,8 @@ class PaddedHeads:
         """The losses, and the figures that the stock classes log."""
         heads, predictor, regions = self.heads, self.predictor, self._sample(proposals, objects)
         boxes, classes = regions.boxes.flatten(0, 1), regions.classes.flatten()
-        wanted, positive = (
-            take(objects.boxes, regions.owner).flatten(0, 1),
-            regions.positive.flatten(),
-        )
+        wanted = take(objects.boxes, regions.owner).flatten(0, 1)
+        positive = regions.positive.flatten()
         logits, deltas = self._classify(regions.boxes)
         deltas, count, found = own_deltas(deltas, classes), (classes >= 0).sum(), positive.sum()
         figures = {

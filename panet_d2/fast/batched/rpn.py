@@ -30,11 +30,9 @@ class Scored(NamedTuple):
 
 
 def score_anchors(rpn: Any, features: dict[str, Tensor]) -> Scored:
-    maps, generator, anchors = (
-        [features[name] for name in rpn.in_features],
-        rpn.anchor_generator,
-        [],
-    )
+    maps = [features[name] for name in rpn.in_features]
+    generator = rpn.anchor_generator
+    anchors = []
     # The stock generator lays its grids out on the host, and waits to send each.
     for x, stride, cells in zip(maps, generator.strides, generator.cell_anchors.buffers()):  # noqa: B905
         rows, columns = (torch.arange(side, device=x.device) for side in x.shape[2:])

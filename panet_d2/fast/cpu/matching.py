@@ -15,10 +15,8 @@ def best_overlaps(objects: Boxes, anchors: Boxes) -> tuple[Tensor, Tensor, Tenso
 
     Consecutive anchors lie in a band of the image, so each block of them meets few objects.
     """
-    best, owner = (
-        anchors.tensor.new_zeros(len(anchors)),
-        torch.zeros(len(anchors), dtype=torch.long),
-    )
+    best = anchors.tensor.new_zeros(len(anchors))
+    owner = torch.zeros(len(anchors), dtype=torch.long)
     top, candidates = best.new_zeros(len(objects)), []
     size = max(_PAIRS_AT_ONCE // len(objects), _SMALLEST_BLOCK)
     for first in range(0, len(anchors), size):

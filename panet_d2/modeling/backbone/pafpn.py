@@ -6,11 +6,12 @@ from typing import Any
 import fvcore.nn.weight_init as weight_init
 import torch
 from detectron2.config import CfgNode
-from detectron2.layers import Conv2d, ShapeSpec, get_norm
+from detectron2.layers import Conv2d, ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from torch import Tensor, nn
 
+from ...layers.blocks import conv_block
 from ...layers.ramp import DEFAULT_STEPS, Ramp, ramp_steps
 from ...layers.seeding import separate_random_stream
 from ...layers.stand_ins import stock_type
@@ -32,15 +33,8 @@ class BottomUpPath(nn.Module):
 
         def conv(stride: int) -> Conv2d:
             # The authors keep the bias even in front of a norm.
-            layer = Conv2d(
-                channels,
-                channels,
-                kernel_size=3,
-                stride=stride,
-                padding=1,
-                norm=get_norm(norm, channels),
-                activation=nn.ReLU() if relu else None,
-            )
+            activation = nn.ReLU if relu else None
+            layer = conv_block(channels, channels, 3, norm, activation, stride=stride, bias=True)
             weight_init.c2_xavier_fill(layer)
             return layer
 

@@ -7,11 +7,12 @@ import fvcore.nn.weight_init as weight_init
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from detectron2.layers import Conv2d, get_norm
+from detectron2.layers import Conv2d
 from detectron2.modeling import Backbone
 from detectron2.utils import comm
 from torch import Tensor, nn
 
+from ...layers.blocks import conv_block
 from ...layers.resize import bicubic_matrix, bilinear
 
 __all__ = ["QUARTERS_READ", "TOKEN_STRIDE", "TokenPyramid", "ViTBackbone"]
@@ -22,16 +23,7 @@ QUARTERS_READ = (2, 3, 4)  # The tokens are read after these quarters of the blo
 
 
 def _conv(inputs: int, outputs: int, size: int = 1, stride: int = 1, relu: bool = True) -> Conv2d:
-    conv = Conv2d(
-        inputs,
-        outputs,
-        size,
-        stride=stride,
-        padding=size // 2,
-        bias=False,
-        norm=get_norm("GN", outputs),
-        activation=nn.ReLU() if relu else None,
-    )
+    conv = conv_block(inputs, outputs, size, "GN", nn.ReLU if relu else None, stride=stride)
     weight_init.c2_xavier_fill(conv)
     return conv
 

@@ -36,10 +36,8 @@ def _anchors(cfg: CfgNode, sides: np.ndarray, image: float) -> Settings:
     shapes = sides[:, 1] / sides[:, 0]
     flat, tall = int((shapes < 1 / 3).mean() > 0.05), int((shapes > 3).mean() > 0.05)
     ratios = [0.25] * flat + [0.5, 1.0, 2.0] + [4.0] * tall
-    objects, levels = (
-        sides[:: len(sides) // 10_000 + 1, None, None],
-        2 ** np.arange(5)[:, None, None],
-    )
+    objects = sides[:: len(sides) // 10_000 + 1, None, None]
+    levels = 2 ** np.arange(5)[:, None, None]
 
     def mean_overlap(first: int) -> float:
         anchors = first * levels * np.power.outer(ratios, [-0.5, 0.5])

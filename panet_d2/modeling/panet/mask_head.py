@@ -6,12 +6,13 @@ from typing import Any
 import fvcore.nn.weight_init as weight_init
 import torch
 from detectron2.config import CfgNode, configurable
-from detectron2.layers import Conv2d, ShapeSpec, get_norm
+from detectron2.layers import ShapeSpec
 from detectron2.modeling import ROI_MASK_HEAD_REGISTRY
 from detectron2.modeling.roi_heads.mask_head import BaseMaskRCNNHead, MaskRCNNConvUpsampleHead
 from torch import Tensor, nn
 
 from ...choices import one_of
+from ...layers.blocks import conv_block
 from ...layers.ramp import DEFAULT_STEPS, Ramp, ramp_steps
 from ...layers.seeding import separate_random_stream
 
@@ -44,15 +45,7 @@ class FullyConnectedBranch(nn.Sequential):
         super().__init__()
         channels, height, width = input_shape.channels, input_shape.height, input_shape.width
         for index, dim in enumerate(conv_dims, start=1):
-            conv = Conv2d(
-                channels,
-                dim,
-                kernel_size=3,
-                padding=1,
-                bias=not norm,
-                norm=get_norm(norm, dim),
-                activation=nn.ReLU(),
-            )
+            conv = conv_block(channels, dim, 3, norm)
             weight_init.c2_msra_fill(conv)
             self.add_module(f"branch_conv{index}", conv)
             channels = dim

@@ -8,8 +8,6 @@ import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
 
-from ...compat import optional_import
-
 __all__ = ["Network", "build_network"]
 
 _POOL5_VALUES = 9216
@@ -42,10 +40,11 @@ class _TimmNetwork(Network):
     layers = ("pool5", "fc7")
 
     def __init__(self, name: str, **arguments: Any) -> None:
+        import timm
+
         nn.Module.__init__(self)
-        timm = optional_import("timm", "timm")
         try:
-            self.model = timm.create_model(name, num_classes=0, **arguments)
+            self.model: Any = timm.create_model(name, num_classes=0, **arguments)
         except (RuntimeError, TypeError) as error:
             raise ValueError(
                 f"MODEL.CLASSIC_RCNN.NETWORK is {name!r}; choose caffenet, alexnet, vgg16 or one "

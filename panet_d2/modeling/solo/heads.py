@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from detectron2.layers import Conv2d, get_norm
+from detectron2.layers import Conv2d
 from torch import Tensor, nn
 
 from ...choices import one_of
+from ...layers.blocks import conv_block
 from ...layers.resize import bilinear, positions
 
 __all__ = ["DecoupledHead", "DynamicHead", "GridHead", "VanillaHead"]
@@ -19,15 +20,7 @@ Size = Sequence[Any]
 
 
 def _block(inputs: int, width: int, norm: str, kernel: int = 3) -> Conv2d:
-    conv = Conv2d(
-        inputs,
-        width,
-        kernel,
-        padding=kernel // 2,
-        bias=not norm,
-        norm=get_norm(norm, width),
-        activation=nn.ReLU(),
-    )
+    conv = conv_block(inputs, width, kernel, norm)
     nn.init.normal_(conv.weight, std=0.01)
     return conv
 

@@ -59,10 +59,8 @@ class STLNetHead(nn.Module):
             return nn.Sequential(hidden, nn.Dropout2d(dropout), Conv2d(channels, num_classes, 1))
 
         low_level = sum(map(width, texture_features))
-        self.texture_features, self.stride = (
-            texture_features,
-            input_shape[texture_features[0]].stride,
-        )
+        self.texture_features = texture_features
+        self.stride = input_shape[texture_features[0]].stride
         self.context_feature, self.auxiliary_feature = context_feature, auxiliary_feature
         self.ignore_value, self.loss = ignore_value, loss
         self.loss_weight, self.auxiliary_weight = loss_weight, auxiliary_weight

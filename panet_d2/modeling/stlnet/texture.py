@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from detectron2.layers import Conv2d, get_norm
+from detectron2.layers import Conv2d
 from torch import Tensor, nn
 
 from ...choices import one_of
+from ...layers.blocks import conv_block
 from ...layers.full_precision import full_precision
 from ...layers.resize import average_to, bilinear_matrix, length
 from .counting import QUANTIZERS, co_occurrence, histogram, quantize, similarity
@@ -24,8 +25,7 @@ def conv(
     inputs: int, outputs: int, norm: Any = "", activation: Any = None, size: int = 1
 ) -> Conv2d:
     """Without a bias, and with PyTorch's default initialisation, as the authors have them."""
-    options = {"norm": get_norm(norm, outputs), "activation": activation and activation()}
-    return Conv2d(inputs, outputs, size, padding=size // 2, bias=False, **options)
+    return conv_block(inputs, outputs, size, norm, activation, bias=False)
 
 
 def _precise(x: Tensor) -> Tensor:
