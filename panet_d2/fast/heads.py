@@ -61,7 +61,7 @@ class FastLevelFusion(LevelFusion):
     """In CPU inference, a few regions at a time go from a level's map to the running result."""
 
     def forward(self, x: Any) -> Tensor:
-        library = isinstance(x, PooledLevels) and len(x.rois) and onednn_for(x.features[0])
+        library = type(x) is PooledLevels and len(x.rois) and onednn_for(x.features[0])
         if not library or not all(
             runs_in_pieces(layer, x.features[0]) and layer.is_ordinary_3x3 for layer in self
         ):

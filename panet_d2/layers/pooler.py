@@ -1,7 +1,8 @@
 """Pooling of every region from every pyramid level (paper, section 3.2)."""
 
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -49,6 +50,27 @@ class PooledLevels:
 
     def unbind(self) -> Iterator[Tensor]:
         return (pool(x, self.rois) for pool, x in zip(self.poolers, self.features, strict=True))
+
+
+@dataclass
+class _MixedLevels(PooledLevels):
+    """:func:`_towards_own_level` for inference: in place, and a few regions at a time."""
+
+    assigned: Tensor
+    shares: Tensor
+
+    def narrow(self, dim: int, start: int, length: int) -> "_MixedLevels":
+        rows, rois = slice(start, start + length), super().narrow(dim, start, length).rois
+        return replace(self, rois=rois, assigned=self.assigned[rows], shares=self.shares[:, rows])
+
+    def unbind(self) -> Iterator[Tensor]:
+        grids = deque(super().unbind())
+        home = torch.empty_like(grids[0])
+        for level, grid in enumerate(grids):
+            rows = (self.assigned == level).nonzero()[:, 0]
+            home[rows] = grid[rows]
+        for share in self.shares.to(home.dtype):
+            yield grids.popleft().lerp_(home, 1 - share[:, None, None, None])
 
 
 class MultiLevelROIPooler(nn.Module):
@@ -103,16 +125,18 @@ class MultiLevelROIPooler(nn.Module):
     def combine(self, levels: Tensor | PooledLevels, rois: Tensor) -> Tensor | PooledLevels:
         """From every level's grids, (L, R, C, H, W), to what the head reads."""
         share = self.ramp.advance()
-        mixed = isinstance(share, Tensor) or share < 1 or self.gates is not None
-        if isinstance(levels, PooledLevels) and (
-            mixed or (self.training and self.stack_in_training)
-        ):
-            grids = [grid.permute(0, 2, 3, 1) for grid in levels.unbind()]
-            levels = torch.stack(grids).permute(0, 1, 4, 2, 3)
-        if mixed and isinstance(levels, Tensor):
+        if isinstance(share, Tensor) or share < 1 or self.gates is not None:
             assigned = assign_boxes_to_levels([Boxes(rois[:, 1:])], *self.level_rule)
             share = share if isinstance(share, Tensor) else rois.new_full((), share)
-            levels = _towards_own_level(levels, assigned, self.gates, share)
+            shares = _shares(share, self.gates, assigned, len(self.level_poolers))
+            if isinstance(levels, PooledLevels) and _is_eager_cpu_inference(rois):
+                levels = _MixedLevels(
+                    levels.poolers, levels.features, levels.rois, assigned, shares
+                )
+            else:
+                levels = _towards_own_level(_stacked(levels), assigned, shares)
+        if self.training and self.stack_in_training:
+            levels = _stacked(levels)
         if not self.fusion:
             return levels
         fused = fuse(levels.unbind(), self.fusion)
@@ -131,15 +155,31 @@ def _one_pixel_short(rois: Tensor) -> Tensor:
     return torch.cat([rois[:, :3], rois[:, 3:] - 1], dim=1)
 
 
-def _towards_own_level(
-    levels: Tensor, assigned: Tensor, gates: Tensor | None, share: Tensor
-) -> Tensor:
+def _is_eager_cpu_inference(rois: Tensor) -> bool:
+    recorded = torch.is_grad_enabled() or torch.jit.is_tracing() or torch.compiler.is_compiling()
+    return rois.is_cpu and not recorded
+
+
+def _stacked(levels: Tensor | PooledLevels) -> Tensor:
+    if isinstance(levels, Tensor):
+        return levels
+    grids = [grid.permute(0, 2, 3, 1) for grid in levels.unbind()]
+    return torch.stack(grids).permute(0, 1, 4, 2, 3)
+
+
+def _shares(ramp: Tensor, gates: Tensor | None, assigned: Tensor, levels: int) -> Tensor:
+    """(L, R): how far each level's grid lies from that of the region's own level."""
+    if gates is None:
+        return ramp.expand(levels, assigned.shape[0])
+    return ramp * F.embedding(assigned, gates).t()
+
+
+def _towards_own_level(levels: Tensor, assigned: Tensor, shares: Tensor) -> Tensor:
     """At a share of 0, every level shows the grid that the stock pooler would choose."""
     levels = levels.permute(0, 1, 3, 4, 2)
     home = levels[assigned, torch.arange(assigned.shape[0], device=assigned.device)]
-    if gates is not None:
-        share = share * F.embedding(assigned, gates).t()[:, :, None, None, None]
-    return torch.lerp(home, levels, share.to(levels.dtype)).permute(0, 1, 4, 2, 3)
+    weights = shares[:, :, None, None, None].to(levels.dtype)
+    return torch.lerp(home, levels, weights).permute(0, 1, 4, 2, 3)
 
 
 class _ScriptablePooler(nn.Module):
@@ -162,7 +202,8 @@ class _ScriptablePooler(nn.Module):
         if self.share < 1 or self.gates is not None:
             assigned = assign_boxes_to_levels(box_lists, *self.level_rule)
             share = torch.full((), self.share, device=rois.device)
-            levels = _towards_own_level(levels, assigned, self.gates, share).contiguous()
+            shares = _shares(share, self.gates, assigned, len(grids))
+            levels = _towards_own_level(levels, assigned, shares).contiguous()
         if self.fusion == "":
             return levels
         return levels.amax(0) if self.fusion == "max" else levels.sum(0) * self.sum_gain
