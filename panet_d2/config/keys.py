@@ -31,7 +31,6 @@ _BY_NODE: dict[str, dict[str, Any]] = {
         "PAGES_ARE_CHANNELS": False,
         "QUARTER_TURNS": False,
         "COLOUR_JITTER": 0.0,
-        "MOSAIC": 0.0,
         "TILE_SIZE": 0,
     },
     "INPUT.LARGE_SCALE_JITTER": {"ENABLED": False, "SCALES": (0.1, 2.0), "SIZE": 0},

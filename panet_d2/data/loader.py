@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader
 
 from ..choices import one_of
 from ..config import on_gpu
-from .augment import Mosaic
 from .dataset import Dataset, Record, objects_in
 from .mapper import RecordMapper
 from .prefetch import usable_cores
@@ -31,25 +30,17 @@ _SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler")
 class _Items:
     """Maps (index, seed) to a model's input. A bad image comes back as its error, not raised."""
 
-    def __init__(
-        self, records: list[Record], mapper: RecordMapper, mosaic: Mosaic | None = None
-    ) -> None:
+    def __init__(self, records: list[Record], mapper: RecordMapper) -> None:
         # Serialised, so that workers do not each end up with a copy of every record.
         self.records = DatasetFromList(records, copy=False, serialize=True) if records else []
-        self.mapper, self.mosaic = mapper, mosaic
-        self.wide = np.array([record["width"] > record["height"] for record in records])
-
-    def _load(self, index: int, scale: float = 1.0) -> dict[str, Any]:
-        return self.mapper(self.records[index], scale)
+        self.mapper = mapper
 
     def __getitem__(self, key: tuple[int, Any]) -> Any:
         index, seed = key
         state = np.random.get_state()
         np.random.seed(seed)  # detectron2's augmentations draw from numpy's global generator.
         try:
-            if not self.mosaic:
-                return self._load(index)
-            return self.mosaic(self._load, index, np.flatnonzero(self.wide == self.wide[index]))
+            return self.mapper(self.records[index])
         except ValueError as error:
             return ValueError(str(error))
         finally:
@@ -139,9 +130,7 @@ def learnable_records(cfg: CfgNode, dataset: Dataset) -> list[Record]:
 def training_loader(cfg: CfgNode, dataset: Dataset, first_batch: int = 0) -> DataLoader:
     records = learnable_records(cfg, dataset)
     mapper = RecordMapper(cfg, is_train=True, metadata=dataset.metadata, classes=dataset.classes)
-    share = cfg.INPUT.MOSAIC
-    mosaic = Mosaic(share, cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE) if share else None
-    return _loader(cfg, _Items(records, mapper, mosaic), _Batches(cfg, records, first_batch))
+    return _loader(cfg, _Items(records, mapper), _Batches(cfg, records, first_batch))
 
 
 def loss_loader(cfg: CfgNode, dataset: Dataset) -> DataLoader:

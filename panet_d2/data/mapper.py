@@ -106,8 +106,7 @@ class RecordMapper(DatasetMapper):
             arguments["recompute_boxes"] = cfg.MODEL.MASK_ON
         return arguments
 
-    def __call__(self, record: dict[str, Any], scale: float = 1.0) -> dict[str, Any]:
-        """``scale`` resizes the result once more."""
+    def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
         item = {key: value for key, value in record.items() if key != "annotations"}
         regions = item.pop("sem_seg_file_name", None)
         regions = utils.read_image(regions, "L").squeeze(2) if regions and self.is_train else None
@@ -118,9 +117,6 @@ class RecordMapper(DatasetMapper):
         colour = pixels.shape[2] == 3
         picture = T.AugInput(pixels if colour else pixels[..., [0, 0, 0]], sem_seg=regions)
         transforms = self.augmentations(picture)
-        if scale != 1:
-            sides = tuple(max(round(side * scale), 1) for side in picture.image.shape[:2])
-            transforms += T.Resize(sides)(picture)
         pixels = picture.image if colour else in_threes(transforms.apply_image, pixels)
         size = pixels.shape[:2]
         item["image"] = to_model_format(pixels, self.image_format)

@@ -50,19 +50,6 @@ class RectangleMasks(BitMasks):
         return cls(*rectangles(rles, size[0]), len(rles), size)
 
     @classmethod
-    def joined(
-        cls, parts: list["RectangleMasks"], shifts: Tensor, size: tuple[int, int]
-    ) -> "RectangleMasks":
-        """The masks of several images on one canvas. ``shifts`` has each image's x and y there."""
-        lengths = torch.cat([part.spans[:, 1] for part in parts])
-        moved = []
-        for part, shift in zip(parts, shifts, strict=True):
-            padded = part._padded(0, part.longest)
-            moved.append(padded[padded[..., 2] > 0] + shift.repeat(2))
-        owner = torch.repeat_interleave(lengths)
-        return cls(torch.cat(moved).numpy(), owner.numpy(), len(lengths), size)
-
-    @classmethod
     def from_table(
         cls, rectangles: Tensor, spans: Tensor, longest: int, size: tuple[int, int]
     ) -> "RectangleMasks":

@@ -59,24 +59,20 @@ def test_a_batch_depends_on_its_number_alone(shapes):
 
 
 @pytest.mark.parametrize("name", ["quick/panet_keypoints", "quick/panet", "quick/stlnet"])
-@pytest.mark.parametrize("settings", [{"INPUT.QUARTER_TURNS": True}, {"INPUT.MOSAIC": 1.0}])
-def test_turns_and_mosaics_keep_targets_on_their_objects(name, settings, shapes):
+def test_turns_keep_targets_on_their_objects(name, shapes):
     dataset = as_task(read_dataset(shapes), semantic="stlnet" in name)
     dataset.metadata["keypoint_names"] = ["centre"]
     for annotation in dataset.objects():
         annotation["keypoints"] = [*np.reshape(annotation["bbox"], (2, 2)).mean(0), 2]
-    cfg = tiny_config(settings | {"MODEL.MASK_ON": True, "INPUT.CROP.ENABLED": False}, name)
+    settings = {"INPUT.QUARTER_TURNS": True, "MODEL.MASK_ON": True, "INPUT.CROP.ENABLED": False}
+    cfg = tiny_config(settings, name)
     items = list(itertools.chain(*itertools.islice(training_loader(cfg, dataset), 6)))
-    assert {item["image"].shape[1] for item in items} == {
-        96,
-        96 if "INPUT.MOSAIC" in settings else 128,
-    }
+    assert {item["image"].shape[1] for item in items} == {96, 128}
     for item in items:
         if "sem_seg" in item:
             objects = item["sem_seg"] > 0
         else:
             targets, objects = item["instances"], item["instances"].gt_masks.tensor.any(0)
-            assert len(targets) >= 4 * settings.get("INPUT.MOSAIC", 0)
             tight = targets.gt_masks.get_bounding_boxes().tensor
             torch.testing.assert_close(targets.gt_boxes.tensor, tight, atol=2, rtol=0)
             if cfg.MODEL.KEYPOINT_ON:
