@@ -1,6 +1,8 @@
 """PANet for detectron2. Importing this package registers its components, and nothing more."""
 
+from importlib import import_module
 from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -24,23 +26,44 @@ if not hasattr(torch.jit, "script"):
 
 from panet_cli import __version__
 
-from .checking import check
-from .comparison.compare import compare
 from .config import add_keys, add_panet_config, load_config
-from .data.formats import read_dataset
-from .data.splits import register_dataset
-from .data.writers import write_dataset
-from .evaluation.evaluate import evaluate
-from .exporting.export import export
-from .fast import accelerate
-from .inference.predictor import Predictor
-from .labelling.from_boxes import label_dataset
 from .modeling import PAFPN, TextureBranch, add_adaptive_pooling, upgrade_config, upgrade_model
 from .modeling.families import Family, register_family
-from .prediction.predict import predict
-from .training.staged import StagedTrainer
-from .training.train import train
-from .training.trainer import PANetTrainer
+from .weights import timm as _timm  # noqa: F401 (It lets detectron2's checkpointer load hub names.)
+
+if TYPE_CHECKING:
+    from .checking import check
+    from .comparison.compare import compare
+    from .data.formats import read_dataset
+    from .data.splits import register_dataset
+    from .data.writers import write_dataset
+    from .evaluation.evaluate import evaluate
+    from .exporting.export import export
+    from .fast import accelerate
+    from .inference.predictor import Predictor
+    from .labelling.from_boxes import label_dataset
+    from .prediction.predict import predict
+    from .training.staged import StagedTrainer
+    from .training.train import train
+    from .training.trainer import PANetTrainer
+
+# These are imported on first use, so that a program holds only the code that it runs.
+_MODULES = {
+    "check": ".checking",
+    "compare": ".comparison.compare",
+    "read_dataset": ".data.formats",
+    "register_dataset": ".data.splits",
+    "write_dataset": ".data.writers",
+    "evaluate": ".evaluation.evaluate",
+    "export": ".exporting.export",
+    "accelerate": ".fast",
+    "Predictor": ".inference.predictor",
+    "label_dataset": ".labelling.from_boxes",
+    "predict": ".prediction.predict",
+    "StagedTrainer": ".training.staged",
+    "train": ".training.train",
+    "PANetTrainer": ".training.trainer",
+}
 
 __all__ = [
     "PAFPN",
@@ -69,3 +92,13 @@ __all__ = [
     "upgrade_model",
     "write_dataset",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -4,6 +4,8 @@ import sys
 
 from helpers import ENVIRONMENT, PANET, ROOT
 
+import panet_d2
+
 ROWS = ["choices", "files", "unpickling", "text", "progress", "compat", "messages", "signals"]
 ROWS += ["output_folder", "config"]
 ROWS += ["layers", "masks", "modeling", "fast", "data", "weights", "labelling"]
@@ -26,12 +28,29 @@ def test_help_does_not_import_torch():
     assert "--data" in done.stdout and "argparse" in done.stderr and "torch" not in done.stderr
 
 
-def test_importing_and_drawing_labels_load_nothing_that_only_charts_need():
-    code = "import sys, panet_d2; panet_d2.inference.overlay._font(9); print(*sys.modules)"
-    done = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True, env=ENVIRONMENT
-    )
-    assert "matplotlib" not in done.stdout.split()
+def loaded_by(code):
+    command = [sys.executable, "-c", f"import sys, panet_d2; {code}; print(*sys.modules)"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, env=ENVIRONMENT)
+    return set(done.stdout.split())
+
+
+def test_importing_loads_the_models_and_no_verb():
+    loaded = loaded_by("pass")
+    # The second registers the hub's names, which the stock trainer needs for our configs.
+    assert {"panet_d2.modeling", "panet_d2.weights.timm"} <= loaded
+    assert not loaded & {"panet_d2.data", "panet_d2.inference", "panet_d2.training"}
+
+
+def test_predicting_loads_nothing_that_only_training_and_scoring_need():
+    loaded = loaded_by("panet_d2.predict; panet_d2.inference.overlay._font(9)")
+    assert not loaded & {"matplotlib", "jinja2", "faster_coco_eval", "panet_d2.training"}
+
+
+def test_every_public_name_is_listed_and_is_what_it_says():
+    assert set(panet_d2.__all__) <= set(dir(panet_d2))
+    for name in set(panet_d2.__all__) - {"__version__"}:
+        assert getattr(panet_d2, name).__name__ == name
+    assert not hasattr(panet_d2, "no_such_name")
 
 
 def test_missing_detectron2_says_how_to_get_it():
