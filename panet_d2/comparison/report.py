@@ -99,7 +99,7 @@ def load_run(
         masks = all("segmentation" in detection for found in detections for detection in found)
         return Run(str(source), detections, masks)
     if is_onnx(source):
-        return _run_of(str(source), *load_model(source), dataset)
+        return _run_of(str(source), *load_model(source, overrides), dataset)
     checkpoint = read_checkpoint(source)
     model, card = load_model(
         checkpoint,

@@ -28,7 +28,7 @@ __all__ = ["export"]
 
 logger = logging.getLogger(__name__)
 _MOST_LOSS = 0.5
-# What is traced is the plain model on one image, or on one tile.
+# What is traced is the plain model on one image, or on one tile. The file runs on any device.
 _PLAIN = {"MODEL.DEVICE": "cpu", "SPEED.ACCELERATE": False, "SPEED.PRECISION": "float32"}
 
 
@@ -86,6 +86,11 @@ def export(
 
 
 def _make_plain(cfg: Config) -> None:
+    if cfg.is_users("SPEED.PRECISION") and cfg.SPEED.PRECISION not in ("auto", "float32"):
+        raise ValueError(
+            f"An exported file computes in float32, so SPEED.PRECISION {cfg.SPEED.PRECISION} would "
+            "have no effect. Leave it out, or use --int8 for a smaller file"
+        )
     apply_overrides(cfg, _PLAIN)
     require(cfg, {"TEST.AUG.ENABLED": False}, "For an exported file")
 

@@ -93,3 +93,13 @@ def test_variants_share_their_starting_values():
         for key, tensor in baseline.items():
             first_copy = key.replace("head.conv1.", "head.conv1.0.").replace("fcn1.", "fcn1.0.")
             assert torch.equal(state[key if key in state else first_copy], tensor), key
+
+
+def test_settings_reach_an_onnx_file_or_are_refused(panet, trained, shapes, tmp_path):
+    exported, output = tmp_path / "model.onnx", tmp_path / "out"
+    assert panet("export", trained, "--output", exported).status == 0
+    words = ["compare", exported, exported, "--val", shapes, "--output", output]
+    assert panet(*words, "MODEL.ROI_HEADS.SCORE_THRESH_TEST", 1.0).status == 0
+    report = json.loads((output / "report.json").read_text())
+    assert [model["scores"]["segm"]["AP"] for model in report["models"]] == [0, 0]
+    assert "INPUT.MIN_SIZE_TEST is fixed in" in panet(*words, "INPUT.MIN_SIZE_TEST", 48).err

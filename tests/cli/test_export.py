@@ -109,3 +109,9 @@ def test_int8_reports_its_loss_and_is_refused_beyond_the_limit(
     assert (
         done.status == 2 and "int8 takes segm AP from" in done.err and not list(tmp_path.iterdir())
     )
+
+
+def test_a_precision_that_the_file_would_not_have_is_refused(panet, trained, tmp_path):
+    done = panet("export", trained, "--output", tmp_path / "m.onnx", "SPEED.PRECISION", "float16")
+    assert done.status == 2 and "SPEED.PRECISION float16 would have no effect" in done.err
+    assert not list(tmp_path.iterdir())
