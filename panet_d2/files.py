@@ -22,7 +22,6 @@ __all__ = [
     "read_bytes",
     "read_json",
     "read_text",
-    "read_yaml",
     "write_text",
 ]
 
@@ -72,10 +71,6 @@ def read_json(path: Path) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
-
-
-def read_yaml(path: Path, *, as_text: bool = False) -> Any:
-    return parse_yaml(read_text(path), path, as_text=as_text)
 
 
 def parse_yaml(text: str, name: str | Path, *, as_text: bool = False) -> Any:

@@ -8,8 +8,9 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem, BottleneckBlock
 from torch import Tensor, nn
 
+from ..layers.eager import is_eager
 from ..modeling import PAFPN
-from .layers import FastConv2d, is_eager, runs_in_pieces
+from .layers import FastConv2d, runs_in_pieces
 from .private import is_watched
 
 __all__ = ["REPLACEMENTS", "can_replace"]

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..layers.eager import is_eager
 from ..layers.full_precision import full_precision
 from ..layers.ramp import ramps_in
 from .giving_way import give_way
-from .layers import is_eager
 
 __all__ = ["Compiled", "CompiledForward", "pays_to_compile"]
 

@@ -17,12 +17,13 @@ from detectron2.modeling.roi_heads.mask_head import (
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
+from ..layers.eager import is_eager
 from ..layers.level_fusion import FUSIONS, LevelFusion, scaled
 from ..layers.pooler import PooledLevels
 from ..layers.stand_ins import stock_type
 from ..modeling import PANetBoxHead, PANetMaskHead
 from .cpu.pooled_conv import pooled_conv
-from .layers import FastConv2d, is_eager, onednn_for, runs_in_pieces
+from .layers import FastConv2d, onednn_for, runs_in_pieces
 from .private import is_watched
 
 __all__ = ["REPLACEMENTS", "FastMaskHead"]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from detectron2.layers import Conv2d, FrozenBatchNorm2d, ROIAlign
 from torch import Tensor, nn
 
+from ..layers.eager import is_eager
 from ..layers.full_precision import full_precision
 from ..layers.roi_align import FastROIAlign
 from ..modeling.panet.box_head import NormedLinear
@@ -17,11 +18,7 @@ from .kernels.group_norm import fused_group_norm
 from .kernels.roi_align import pool_levels
 from .private import OneDNN, is_watched, onednn, write_count
 
-__all__ = ["REPLACEMENTS", "FastConv2d", "is_eager", "kept_weights", "onednn_for", "runs_in_pieces"]
-
-
-def is_eager() -> bool:
-    return not (torch.jit.is_tracing() or torch.compiler.is_compiling())
+__all__ = ["REPLACEMENTS", "FastConv2d", "kept_weights", "onednn_for", "runs_in_pieces"]
 
 
 def onednn_for(x: Tensor) -> OneDNN | None:

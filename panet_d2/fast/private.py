@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .cpu.batch_sizes import in_few_sizes
+
 __all__ = ["OneDNN", "is_watched", "mark_dynamic", "onednn", "write_count"]
 
 
@@ -46,7 +48,8 @@ class OneDNN:
     def conv(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple, relu: bool = False
     ) -> Tensor:
-        return self._conv(x, weight, bias, *geometry, "relu" if relu else "none", [], "")
+        arguments: tuple = weight, bias, *geometry, "relu" if relu else "none", [], ""
+        return in_few_sizes(lambda piece: self._conv(piece, *arguments), x)
 
     def add_conv_(
         self,

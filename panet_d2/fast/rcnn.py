@@ -13,13 +13,13 @@ from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import get_event_storage
 from torch import Tensor
 
+from ..layers.eager import is_eager
 from .batched.inputs import Images, pack_images, pack_objects
 from .batched.model import can_pad, detect, training_losses
 from .batched.roi_heads import Detections
 from .compiling import Compiled
 from .giving_way import give_way
 from .graphs import Graphs
-from .layers import is_eager
 from .private import mark_dynamic
 
 __all__ = ["REPLACEMENTS", "FastGeneralizedRCNN"]

@@ -27,7 +27,7 @@ __all__ = ["Pipeline", "Result"]
 
 logger = logging.getLogger(__name__)
 # What a batch holds when TEST.BATCH_SIZE is 0. A CPU's caches are best served by small ones.
-_BATCH_PIXELS = {"cpu": 300_000, "accelerator": 8 * 800 * 1344}
+_BATCH_PIXELS = {"cpu": 512 * 512, "accelerator": 8 * 800 * 1344}
 _LARGEST_BATCH = 32
 _BATCHES_HELD = 4  # How many batches' worth may wait for others of their own size.
 

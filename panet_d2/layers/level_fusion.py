@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..choices import one_of
+from .eager import is_eager
 
 __all__ = ["FUSIONS", "LevelFusion", "check_fusion", "fuse", "scaled"]
 
@@ -35,7 +36,7 @@ def check_fusion(fusion: str) -> str:
 
 def fuse(levels: Iterable[Tensor], fusion: str, *, plain: bool = False) -> Tensor:
     """A running max or sum, so that lazily made levels are never all held at once."""
-    if plain or torch.jit.is_tracing() or torch.compiler.is_compiling():
+    if plain or not is_eager():
         return functools.reduce(FUSIONS[fusion], levels)
     if torch.is_grad_enabled():
         return functools.reduce(_Maximum.apply if fusion == "max" else FUSIONS[fusion], levels)

@@ -15,6 +15,7 @@ from detectron2.modeling.poolers import (
 from detectron2.structures import Boxes
 from torch import Tensor, nn
 
+from .eager import is_eager
 from .level_fusion import check_fusion, fuse, scaled
 from .ramp import DEFAULT_STEPS, Ramp
 from .roi_align import FastROIAlign
@@ -129,7 +130,8 @@ class MultiLevelROIPooler(nn.Module):
             assigned = assign_boxes_to_levels([Boxes(rois[:, 1:])], *self.level_rule)
             share = share if isinstance(share, Tensor) else rois.new_full((), share)
             shares = _shares(share, self.gates, assigned, len(self.level_poolers))
-            if isinstance(levels, PooledLevels) and _is_eager_cpu_inference(rois):
+            cpu_inference = rois.is_cpu and is_eager() and not torch.is_grad_enabled()
+            if isinstance(levels, PooledLevels) and cpu_inference:
                 levels = _MixedLevels(
                     levels.poolers, levels.features, levels.rois, assigned, shares
                 )
@@ -153,11 +155,6 @@ class MultiLevelROIPooler(nn.Module):
 
 def _one_pixel_short(rois: Tensor) -> Tensor:
     return torch.cat([rois[:, :3], rois[:, 3:] - 1], dim=1)
-
-
-def _is_eager_cpu_inference(rois: Tensor) -> bool:
-    recorded = torch.is_grad_enabled() or torch.jit.is_tracing() or torch.compiler.is_compiling()
-    return rois.is_cpu and not recorded
 
 
 def _stacked(levels: Tensor | PooledLevels) -> Tensor:

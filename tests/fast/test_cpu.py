@@ -129,3 +129,17 @@ def test_the_stem_in_bands_equals_the_whole(height, monkeypatch):
     stem, x = BasicStem(3, 8, "FrozenBN"), torch.randn(2, 3, height, 21)
     expected = stem(x)
     torch.testing.assert_close(accelerate(stem)(x), expected, atol=1e-5, rtol=1e-5)
+
+
+@needs_onednn
+@torch.no_grad()
+def test_any_number_of_regions_reaches_onednn_in_a_few_sizes(monkeypatch):
+    library, weight, sizes = onednn(), torch.randn(8, 8, 3, 3), set()
+    convolve = library._conv
+    monkeypatch.setattr(library, "_conv", lambda x, *rest: sizes.add(len(x)) or convolve(x, *rest))
+    for count in range(1, 101):
+        x = torch.randn(count, 8, 14, 14).contiguous(memory_format=torch.channels_last)
+        output = library.conv(x, weight, None, ([1, 1], [1, 1], [1, 1], 1))
+        assert output.is_contiguous(memory_format=torch.channels_last)
+        assert torch.allclose(output, F.conv2d(x, weight, padding=1), atol=1e-4)
+    assert sizes == {1, 2, 4, 8, 16, 32, 64}

@@ -7,7 +7,6 @@ So each of the kernel's nine taps is applied to the map, once, and the regions p
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from detectron2.layers import ROIAlign
 from torch import Tensor
 
@@ -20,6 +19,7 @@ __all__ = ["pooled_conv"]
 
 _LARGEST_TABLE_BYTES = 40 << 20
 _SUM_COST = 4  # Measured: a step of a weighted sum takes this many of a matrix product's.
+_PADDED = ([1, 1], [1, 1], [1, 1], 1)
 _POINTWISE = ([0, 0], [1, 1], [1, 1], 1)
 
 
@@ -35,7 +35,7 @@ def pooled_conv(
         fits = projection.maps[:, 0].numel() * 9 * filters * 4 <= _LARGEST_TABLE_BYTES
         if fits and projection.cost(filters) < costs[tile]:
             return projection.through(library, weight)
-    convolve = Winograd(weight, tile) if tile else lambda x: F.conv2d(x, weight, padding=1)
+    convolve = Winograd(weight, tile) if tile else lambda x: library.conv(x, weight, None, _PADDED)
     return lambda chosen: convolve(pool(features, rois[chosen]))
 
 
