@@ -11,6 +11,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+import psutil
 
 from .formats import coco_files
 from .formats.coco import listed_image_ids
@@ -28,6 +29,7 @@ __all__ = [
 ]
 
 logger = logging.getLogger(__name__)
+_LARGE_IMAGE_BYTES = 1 << 26
 _VIDEOS = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".mts"}
 
 
@@ -187,6 +189,8 @@ def _frames(item: Input, pages_are_channels: bool) -> Iterator[Frame]:
             yield from (Frame(item, pixels, page, pages=pages) for page, pixels in enumerate(read))
         else:
             (pixels,) = read  # To the end, so that the decoder frees its own copy.
+            if pixels.nbytes > _LARGE_IMAGE_BYTES and hasattr(psutil, "heap_trim"):
+                psutil.heap_trim()  # Else this thread's allocator would hold on to that copy.
             yield Frame(item, pixels)
     except ValueError as error:
         yield Frame(item, error=error)
