@@ -8,16 +8,8 @@ __all__ = ["add_commands"]
 
 
 def add_commands(verbs: Any) -> None:
-    add = verb(
-        verbs,
-        "bench",
-        "Time a model beside its peers.",
-        "data",
-        "masks",
-        "json",
-        "config",
-        "settings",
-    )
+    summary = "Time a model beside its peers."
+    add = verb(verbs, "bench", summary, "data", "masks", "json", "config", "settings")
     add(
         "model",
         nargs="?",

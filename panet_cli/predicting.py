@@ -8,17 +8,8 @@ __all__ = ["add_commands"]
 
 
 def add_commands(verbs: Any) -> None:
-    add = verb(
-        verbs,
-        "eval",
-        "Score a model or a results file.",
-        "tile",
-        "data",
-        "masks",
-        "json",
-        "config",
-        "settings",
-    )
+    summary = "Score a model or a results file."
+    add = verb(verbs, "eval", summary, "tile", "data", "masks", "json", "config", "settings")
     add("model", nargs="?", metavar="MODEL", help=MODEL)
     add("--data", **MANY, metavar="VAL", help=f"{SETS} (default: the run's validation images)")
     add("--all-images", action="store_true", help="also score those that the model trained on")

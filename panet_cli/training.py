@@ -23,16 +23,8 @@ def add_commands(verbs: Any) -> None:
     add("--machine-rank", type=int, default=0, metavar="N", help="this machine's number")
     add("--dist-url", default="auto", metavar="URL", help="tcp://HOST:PORT of machine 0")
 
-    add = verb(
-        verbs,
-        "export",
-        "Write a model that runs without detectron2.",
-        "data",
-        "masks",
-        "val",
-        "config",
-        "settings",
-    )
+    summary = "Write a model that runs without detectron2."
+    add = verb(verbs, "export", summary, "data", "masks", "val", "config", "settings")
     add("model", metavar="MODEL", help=MODEL)
     add("--format", choices=["onnx", "torchscript"], help="default: by the name of --output")
     add("--output", required=True, metavar="FILE")
@@ -41,16 +33,8 @@ def add_commands(verbs: Any) -> None:
     add("--data", **MANY, help="labelled images for the check, and for calibrating --int8")
     add("--val", **MANY, help="where to measure what --int8 costs (default: --data)")
 
-    add = verb(
-        verbs,
-        "compare",
-        "Does a model beat its baseline on this data?",
-        "data",
-        "masks",
-        "val",
-        "recipe",
-        "settings",
-    )
+    summary = "Does a model beat its baseline on this data?"
+    add = verb(verbs, "compare", summary, "data", "masks", "val", "recipe", "settings")
     add("models", nargs="*", metavar="MODEL_OR_RESULTS", help="to compare, the baseline first")
     add("--data", **MANY, metavar="TRAIN", help="train a model and its baseline on this instead")
     add("--val", **MANY, help=DATA)

@@ -40,12 +40,10 @@ def fixed_boxes(record: Record, size: tuple[int, int], count: int) -> Tensor:
     corner = random.random((count, 2)) * (extent - sides)
     boxes = np.hstack([corner, corner + sides])
     if labelled := [a["bbox"] for a in objects_in(record)]:
-        near = np.resize(labelled, boxes[::3].shape) * np.tile(
-            extent / (record["width"], record["height"]), 2
-        )
-        boxes[::3] = near + np.tile(near[:, 2:] - near[:, :2], 2) * random.uniform(
-            -0.07, 0.07, near.shape
-        )
+        scale = np.tile(extent / (record["width"], record["height"]), 2)
+        near = np.resize(labelled, boxes[::3].shape) * scale
+        jitter = random.uniform(-0.07, 0.07, near.shape)
+        boxes[::3] = near + np.tile(near[:, 2:] - near[:, :2], 2) * jitter
     return torch.from_numpy(boxes.clip(0, np.tile(extent, 2))).float()
 
 

@@ -80,21 +80,13 @@ def _print_report(report: dict) -> None:
     ):
         rows = list(group)
         stages = list(dict.fromkeys(stage for row in rows[::-1] for stage in row["stages"]))
-        table = [
-            [
-                row["model"],
-                *(
-                    1000 * row["stages"][stage] if stage in row["stages"] else None
-                    for stage in stages
-                ),
-                1000 * row["network_seconds"],
-                1000 * row["seconds"],
-                f"{row['seconds'] / rows[0]['seconds']:.2f}×",
-                row["peak_memory_mb"],
-                *row["counts"].values(),
-            ]
-            for row in rows
-        ]
+        table = []
+        for row in rows:
+            seconds = [*map(row["stages"].get, stages), row["network_seconds"], row["seconds"]]
+            times = [None if time is None else 1000 * time for time in seconds]
+            relative = f"{row['seconds'] / rows[0]['seconds']:.2f}×"
+            memory, counts = row["peak_memory_mb"], row["counts"].values()
+            table.append([row["model"], *times, relative, memory, *counts])
         print(f"\n{mode.capitalize()} at {size[0]}×{size[1]}, ms for a batch of {batch}")
         headers = ["", *stages, "network", "total", "relative", "peak MB", *rows[0]["counts"]]
         print(tabulate(table, headers, floatfmt=".0f"))

@@ -53,11 +53,8 @@ def _print_counts(counts: dict[str, Any], in_full: bool) -> None:
     print(f"An image's counts are off by {counts['error_an_image']:.2f} on average.")
     if in_full:
         _print_rows([("all classes", row) for row in counts["by_threshold"]])
-        cells = [
-            [
-                *(printable(cell[side] or "(nothing)") for side in ("labelled", "found")),
-                cell["count"],
-            ]
-            for cell in counts["confusion"]
-        ]
+        cells = []
+        for cell in counts["confusion"]:
+            sides = (printable(cell[side] or "(nothing)") for side in ("labelled", "found"))
+            cells.append([*sides, cell["count"]])
         print(f"\n{tabulate(cells, ['labelled', 'found', 'count'], disable_numparse=[0, 1])}")

@@ -45,20 +45,12 @@ def _tradeoff(models: list[dict], task: str) -> Figure | None:
 def _learning(models: list[dict], task: str) -> Figure | None:
     figure, panels = _panels(2)
     lines = {}
-    for axes, key, label in zip(
-        panels,
-        ("loss", "score"),
-        ("training loss", f"validation {TASK_NAMES[task]}"),
-        strict=True,
-    ):
+    labels = {"loss": "training loss", "score": f"validation {TASK_NAMES[task]}"}
+    for axes, (key, label) in zip(panels, labels.items(), strict=True):
         for number, model in enumerate(models):
+            style = {"color": f"C{number}", "alpha": 0.7, "linewidth": 1}
+            style["marker"] = "." if key == "score" else ""
             for points in (run[key] for run in model["learning"] if run[key]):
-                style = {
-                    "color": f"C{number}",
-                    "alpha": 0.7,
-                    "linewidth": 1,
-                    "marker": "." * (key == "score"),
-                }
                 (lines[model["name"]],) = axes.plot(*np.transpose(points), **style)
         axes.set(xlabel="step", ylabel=label)
     _legend(panels[0], lines)

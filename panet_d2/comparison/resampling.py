@@ -157,10 +157,10 @@ def _rankings(matches: Matches) -> Iterator[tuple[int, str, _Ranking]]:
                 continue
             order = np.argsort(-np.concatenate(scores), kind="stable")
             image_of = np.repeat(images, [len(of_image) for of_image in scores])[order]
-            hit, skipped = (
-                np.hstack([np.fromiter(of_image, bool).reshape(_IOUS, -1) for of_image in flags])[
-                    :, order
-                ]
-                for flags in (matched, ignored)
-            )
+            hit, skipped = _joined(matched)[:, order], _joined(ignored)[:, order]
             yield index, size, _Ranking(image_of, hit, ~skipped, np.repeat(images, objects))
+
+
+def _joined(flags: Sequence) -> np.ndarray:
+    """(IoUs, D), from each image's flags."""
+    return np.hstack([np.fromiter(of_image, bool).reshape(_IOUS, -1) for of_image in flags])

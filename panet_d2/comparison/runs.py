@@ -12,15 +12,7 @@ from pathlib import Path
 
 import torch
 
-from ..config import (
-    as_config,
-    choose,
-    dump_config,
-    flatten,
-    load_config,
-    parse_config,
-    require,
-)
+from ..config import as_config, choose, dump_config, flatten, load_config, parse_config, require
 from ..evaluation.data_record import training_edits, validation_edits
 from ..files import write_text
 from ..messages import Failed, exit_status

@@ -45,19 +45,9 @@ def summary_table(report: dict[str, Any]) -> Table:
     rows = [["Model", *(TASK_NAMES[task] for task in tasks), "Latency (ms)", "Verdict"]]
     for model in report["models"]:
         latency = f"{model['cost']['latency_ms']:.0f}" if "latency_ms" in model["cost"] else "–"
-        verdict = (
-            model["differences"][tasks[0]][main_metric(tasks[0])]["verdict"]
-            if model["differences"]
-            else "baseline"
-        )
-        rows.append(
-            [
-                model["name"],
-                *(_cell(model, task, main_metric(task)) for task in tasks),
-                latency,
-                verdict,
-            ]
-        )
+        change = model["differences"].get(tasks[0], {}).get(main_metric(tasks[0]))
+        scores = [_cell(model, task, main_metric(task)) for task in tasks]
+        rows.append([model["name"], *scores, latency, change["verdict"] if change else "baseline"])
     return rows
 
 
@@ -88,13 +78,11 @@ def detail_table(report: dict[str, Any], task: str) -> Table:
 
 def cost_table(report: dict[str, Any]) -> Table:
     keys = [key for key in _COSTS if any(key in model["cost"] for model in report["models"])]
-    rows = [
-        [
-            m["name"],
-            *(format(m["cost"][key], _COSTS[key][1]) if key in m["cost"] else "–" for key in keys),
-        ]
-        for m in report["models"]
-    ]
+    rows = []
+    for model in report["models"]:
+        cost = model["cost"]
+        cells = (format(cost[key], _COSTS[key][1]) if key in cost else "–" for key in keys)
+        rows.append([model["name"], *cells])
     return [["Model", *(_COSTS[key][0] for key in keys)], *rows]
 
 

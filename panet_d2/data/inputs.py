@@ -19,14 +19,7 @@ from .images import count_pages, is_image, list_files, read_pages
 from .names import natural_key
 from .prefetch import map_ahead
 
-__all__ = [
-    "Frame",
-    "Input",
-    "count_frames",
-    "files_in",
-    "gather_inputs",
-    "read_frames",
-]
+__all__ = ["Frame", "Input", "count_frames", "files_in", "gather_inputs", "read_frames"]
 
 logger = logging.getLogger(__name__)
 _LARGE_IMAGE_BYTES = 1 << 26

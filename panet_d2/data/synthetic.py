@@ -30,9 +30,8 @@ def generate_shapes(
             centre = random.uniform(radius, np.array([width, height]) - radius)
             corners = list(_CORNERS.values())[kind]
             angles = random.uniform(0, 2 * np.pi) + np.arange(corners) * 2 * np.pi / corners
-            outline = (centre + radius * np.stack([np.cos(angles), np.sin(angles)], 1)).astype(
-                np.int32
-            )
+            directions = np.stack([np.cos(angles), np.sin(angles)], 1)
+            outline = (centre + radius * directions).astype(np.int32)
             cv2.fillPoly(image, [outline], random.integers(90, 256, 3).tolist())
             cv2.fillPoly(labels, [outline], [number])
         noisy = (image + random.normal(0, 6, image.shape)).clip(0, 255).astype(np.uint8)

@@ -38,9 +38,8 @@ class Matches(COCOeval_faster):
 
     def __init__(self, cells: dict[int, dict[int, _Cell]], task: str, **options: Any) -> None:
         self.task = task
-        self.images = {
-            index: list(by_record) for index, by_record in cells.items()
-        }  # indices of records
+        # For each class, the indices of the records that it is in.
+        self.images = {index: list(by_record) for index, by_record in cells.items()}
         self._cells = {index: list(by_record.values()) for index, by_record in cells.items()}
         # As "bbox", it leaves masks alone, and ``computeIoU`` compares them.
         kind = "keypoints" if task == "keypoints" else "bbox"

@@ -1,5 +1,6 @@
 """Choosing, from validation images, the score from which each class's detections count."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -33,24 +34,14 @@ def choose_thresholds(
         return []
     objects, rows = np.zeros(len(card.classes), int), []
     for dataset, detections in validated:
-        model_class = {
-            theirs: index for index, theirs in enumerate(match_classes(card.classes, dataset))
-        }
-        labelled = (
-            model_class[a["category_id"]]
-            for a in dataset.objects()
-            if a["category_id"] in model_class
-        )
-        objects += np.bincount(np.fromiter(labelled, int), minlength=len(objects))
-        rows += [
-            (
-                model_class[outcome.detection["class_index"]],
-                outcome.detection["score"],
-                outcome.correct,
-            )
-            for outcomes in match_images(dataset, detections)
-            for outcome in outcomes
-        ]
+        in_data = match_classes(card.classes, dataset)
+        model_class = {theirs: index for index, theirs in enumerate(in_data)}
+        for annotation in dataset.objects():
+            if annotation["category_id"] in model_class:
+                objects[model_class[annotation["category_id"]]] += 1
+        for outcome in itertools.chain.from_iterable(match_images(dataset, detections)):
+            found = outcome.detection
+            rows.append((model_class[found["class_index"]], found["score"], outcome.correct))
     table = np.reshape(rows, (-1, 3))
     classes, scores, correct = table[np.argsort(-table[:, 1], kind="stable")].T
     if not correct.any():

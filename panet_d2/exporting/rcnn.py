@@ -64,9 +64,8 @@ class ExportedRCNN(Exported):
         proposals = self.model.proposal_generator(images, features)[0][0].proposal_boxes.tensor
         boxes, scores, classes = self._detect(features, proposals, resized.float(), threshold)
         original = _within(boxes * (size.float() / resized).repeat(2), size.float())
-        kept = ((original[:, 2] > original[:, 0]) & (original[:, 3] > original[:, 1])).nonzero()[
-            :, 0
-        ]
+        has_area = (original[:, 2] > original[:, 0]) & (original[:, 3] > original[:, 1])
+        kept = has_area.nonzero()[:, 0]
         results = original[kept], scores[kept], classes[kept]
         if not self.masks:
             return results

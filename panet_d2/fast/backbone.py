@@ -88,9 +88,8 @@ class FastFPN(FPN):
         for name, source, lateral, smooth in levels:
             merged = lateral(inputs.pop(source))
             if coarser is not None:
-                merged.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).add_(
-                    coarser[:, :, :, None, :, None]
-                )
+                blocks = merged.unflatten(3, (-1, 2)).unflatten(2, (-1, 2))  # of 2×2 pixels
+                blocks.add_(coarser[:, :, :, None, :, None])
             coarser = merged
             outputs[name] = smooth(merged)
         if self.top_block is not None:

@@ -54,10 +54,7 @@ class Prediction(dict[str, Any]):
 
 
 def stock_output(
-    output: dict[str, Any] | None,
-    detections: list[Detection],
-    size: Sequence[int],
-    card: ModelCard,
+    output: dict[str, Any] | None, detections: list[Detection], size: Sequence[int], card: ModelCard
 ) -> dict[str, Any]:
     """What detectron2 would give: tensors on the model's device, with masks as full bitmaps.
 

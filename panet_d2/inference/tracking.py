@@ -44,9 +44,8 @@ class _Track:
     def advance(self) -> None:
         step = np.array([[1, 1], [0, 1]])
         self.state = step @ self.state
-        self.doubt = step @ self.doubt @ step.T + _ACCELERATION**2 * np.array(
-            [[0.25, 0.5], [0.5, 1]]
-        )
+        noise = _ACCELERATION**2 * np.array([[0.25, 0.5], [0.5, 1]])
+        self.doubt = step @ self.doubt @ step.T + noise
         self.unseen += 1
 
     def correct(self, detection: Detection) -> None:

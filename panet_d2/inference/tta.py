@@ -44,9 +44,8 @@ class PANetWithTTA(GeneralizedRCNNWithTTA):
         merged = super()._merge_detections(boxes, scores, classes, size)
         if len(merged):
             close = pairwise_iou(merged.pred_boxes, Boxes(boxes)) >= _VOTING_IOU
-            votes = (close & (merged.pred_classes[:, None] == torch.stack(classes))) * torch.stack(
-                scores
-            )
+            same_class = merged.pred_classes[:, None] == torch.stack(classes)
+            votes = (close & same_class) * torch.stack(scores)
             total = votes.sum(1, keepdim=True)
             voted = (votes[:, :, None] * boxes).sum(1) / total
             merged.pred_boxes = Boxes(torch.where(total > 0, voted, merged.pred_boxes.tensor))

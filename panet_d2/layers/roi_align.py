@@ -131,9 +131,8 @@ def _gather(
 
     pixels = along_y(row).add_(along_x(x.int())).view(-1, taps)
     weights = along_y(y_weight).mul_(along_x(x_weight)).view(-1, taps).to(table.dtype)
-    return _SparseProduct.apply(table.view(-1, channels), pixels, weights).view(
-        *shape[:3], channels
-    )
+    cells = _SparseProduct.apply(table.view(-1, channels), pixels, weights)
+    return cells.view(*shape[:3], channels)
 
 
 class _SparseProduct(torch.autograd.Function):

@@ -80,9 +80,8 @@ class RectangleMasks(BitMasks):
     def _padded(self, first: int, last: int) -> Tensor:
         """Rectangles ``first`` to ``last`` of each mask, (G, last - first, 4)."""
         place = torch.arange(first, last, device=self.device)
-        return self.rectangles[
-            torch.where(place < self.spans[:, 1:], self.spans[:, :1] + place, -1)
-        ]
+        starts, counts = self.spans[:, :1], self.spans[:, 1:]
+        return self.rectangles[torch.where(place < counts, starts + place, -1)]
 
     @property
     def tensor(self) -> Tensor:

@@ -43,10 +43,8 @@ def _table(sink: Sink, entry: str, columns: list[str]) -> GrowingFile:
 
 
 def _place(frame: Frame) -> list[Any]:
-    return [
-        _as_text(os.fsencode(frame.source.name).decode(errors="backslashreplace")),
-        frame.number,
-    ]
+    name = os.fsencode(frame.source.name).decode(errors="backslashreplace")
+    return [_as_text(name), frame.number]
 
 
 def _measurements(detection: Detection) -> list[float]:
@@ -104,14 +102,8 @@ def tracks(sink: Sink, entry: str, request: Request) -> Iterator[Write]:
         sink.reserve(new * (4 * len(frame.source.name) + 200))
 
     yield write
-    rows = (
-        [
-            track,
-            _as_text(classes[seen.class_index]),
-            seen.votes.total(),
-            *_place(seen.first),
-            *_place(seen.last),
-        ]
-        for track, seen in sorted(table.tracks.items())
-    )
+    rows = []
+    for track, seen in sorted(table.tracks.items()):
+        name, frames = _as_text(classes[seen.class_index]), seen.votes.total()
+        rows.append([track, name, frames, *_place(seen.first), *_place(seen.last)])
     file.add(_lines(rows))

@@ -16,16 +16,7 @@ from ..dataset import Dataset, Record
 from ..shapes import normal_polygons
 from .class_list import NAMELESS, only_class
 
-__all__ = [
-    "IGNORED",
-    "Drawing",
-    "Shape",
-    "closed_line",
-    "ellipse",
-    "even_odd",
-    "placed",
-    "turned",
-]
+__all__ = ["IGNORED", "Drawing", "Shape", "closed_line", "ellipse", "even_odd", "placed", "turned"]
 
 IGNORED = "__ignore__"  # The label of a region in which no detection counts against a model.
 _LARGEST_GAP = 0.05  # between the ends of a line that is meant as an outline, by its length

@@ -194,9 +194,8 @@ class PaddedHeads:
     def _hopeful(self, boxes: Tensor, scores: Tensor, threshold: Tensor) -> Regions:
         """``refining.second_pass_boxes``."""
         top, classes = scores.max(2)
-        class_boxes = own_deltas(boxes.flatten(0, 1).flatten(1), classes.flatten()).view(
-            self.images, -1, 4
-        )
+        class_boxes = own_deltas(boxes.flatten(0, 1).flatten(1), classes.flatten())
+        class_boxes = class_boxes.view(self.images, -1, 4)
         slots = int(top.shape[1])
         order = best(
             top.masked_fill(~refining.worth_a_second_look(top, threshold), -math.inf), slots

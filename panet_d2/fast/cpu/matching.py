@@ -22,9 +22,8 @@ def best_overlaps(objects: Boxes, anchors: Boxes) -> tuple[Tensor, Tensor, Tenso
     for first in range(0, len(anchors), size):
         block = anchors[first : first + size]
         _, y0, _, y1 = block.tensor.unbind(1)
-        near = ((objects.tensor[:, 1] < y1.max()) & (objects.tensor[:, 3] > y0.min())).nonzero()[
-            :, 0
-        ]
+        reach_the_block = (objects.tensor[:, 1] < y1.max()) & (objects.tensor[:, 3] > y0.min())
+        near = reach_the_block.nonzero()[:, 0]
         if len(near):
             overlaps = _iou(objects[near], block)
             best[first : first + size], nearest = overlaps.max(0)

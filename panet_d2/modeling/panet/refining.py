@@ -121,11 +121,7 @@ class RefiningROIHeads(StandardROIHeads):
 
     @configurable
     def __init__(
-        self,
-        *,
-        masks_per_image: int = 16,
-        second_pass: bool = True,
-        **stock: Any,
+        self, *, masks_per_image: int = 16, second_pass: bool = True, **stock: Any
     ) -> None:
         super().__init__(**stock)
         self.masks_per_image = masks_per_image
