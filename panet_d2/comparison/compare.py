@@ -8,7 +8,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..config import Config, given_config, parse_overrides
+from ..config import Config, given_config, parse_overrides, with_options
 from ..data.sources import Paths, Sources, joined, listed
 from ..evaluation.data_record import card_of, images_to_score, same_training_data
 from ..files import write_text
@@ -78,7 +78,7 @@ def compare(
                 name: [Path(model)] for name, model in zip(_names(models), models, strict=True)
             }
         else:
-            given = sources.settings() | overrides
+            given = with_options(overrides, sources.settings())
             request = Request(config, given, None, size, epochs, time_budget(minutes))
             runs = Runs(request, folder.path / "runs", seeds, ablate=ablate, fusions=fusions)
             overrides = {"MODEL.DEVICE": runs.device}

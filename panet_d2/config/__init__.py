@@ -19,6 +19,7 @@ from .settings import (
     default_config,
     on_gpu,
     require,
+    with_options,
 )
 
 __all__ = [
@@ -41,4 +42,5 @@ __all__ = [
     "parse_overrides",
     "require",
     "shipped_configs",
+    "with_options",
 ]

@@ -26,6 +26,7 @@ __all__ = [
     "default_config",
     "on_gpu",
     "require",
+    "with_options",
 ]
 
 logger = logging.getLogger(__name__)
@@ -131,6 +132,15 @@ def apply_overrides(cfg: Config, overrides: Mapping[str, Any], origin: Origin = 
         if not (_fits(value, current[key], key) or (is_record and numbers)):
             raise ValueError(f"{key} takes a value like {current[key]!r}, not {given!r}")
         cfg.put(key, value, origin)
+
+
+def with_options(settings: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, and the keys that options such as ``--tile`` stand for. None is not given."""
+    given = {key: value for key, value in options.items() if value is not None}
+    for key, value in given.items():
+        if value != () and key in settings and _like(value, settings[key]) != value:
+            raise ValueError(f"{key} is given both as a setting and by its option; give it once")
+    return given | dict(settings)
 
 
 def _like(default: Any, given: Any) -> Any:

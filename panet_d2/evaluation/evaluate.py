@@ -10,7 +10,7 @@ from typing import Any
 from detectron2.config import CfgNode
 from torch import nn
 
-from ..config import Config, apply_overrides, as_config, given_config, parse_overrides
+from ..config import Config, apply_overrides, as_config, given_config, parse_overrides, with_options
 from ..data.dataset import Dataset
 from ..data.sources import Paths, Sources, listed
 from ..data.splits import match_classes, read_splits
@@ -65,17 +65,17 @@ def evaluate(
         raise ValueError("Give either a MODEL or --predictions")
     if threshold is not None and not math.isfinite(threshold):
         raise ValueError(f"The threshold is {threshold}; it must be a score")
-    overrides = parse_overrides(settings) | ({"TEST.AUG.ENABLED": True} if tta else {})
-    overrides |= {"TEST.TILE.SIZE": tile} if tile is not None else {}
+    options = {"TEST.AUG.ENABLED": tta or None, "TEST.TILE.SIZE": tile}
+    overrides = with_options(parse_overrides(settings), options)
     if predictions and (overrides or config or len(listed(data)) != 1):
         raise ValueError("--predictions needs one --data, and takes no settings of a model")
-    overrides |= {"TEST.VOC_MAP": True} if voc else {}
+    overrides = with_options(overrides, {"TEST.VOC_MAP": voc or None})
     sources, cfg = Sources(data, (), masks, (), skip_bad_images), given_config(config)
     with on_screen():
         if listed(data):
             datasets = {name: whole.part("val") for name, whole in sources.read_data().items()}
         else:
-            datasets = _own_validation(str(model), cfg, overrides | sources.settings())
+            datasets = _own_validation(str(model), cfg, with_options(overrides, sources.settings()))
         for dataset in datasets.values():
             if not dataset.objects():
                 raise ValueError(f"{dataset.source} has no objects to score against")

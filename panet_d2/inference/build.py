@@ -15,7 +15,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.utils import comm
 from torch import nn
 
-from ..config import Config, apply_overrides, as_config, flatten, on_gpu, require
+from ..config import Config, apply_overrides, as_config, flatten, on_gpu, require, with_options
 from ..config.lazy import is_lazy, lazy_of
 from ..fast import apply_speed_settings
 from ..modeling.families import family_of, find_family
@@ -117,7 +117,7 @@ def load_model(
             raise ValueError(f"{', '.join(fixed)} is fixed in {source}; set it when exporting")
         exported = OnnxModel(str(source), overrides.get("MODEL.DEVICE"))
         apply_overrides(exported.card.cfg, overrides)
-        _set_threshold(exported.card.cfg, threshold)
+        _set_threshold(exported.card.cfg, threshold, overrides)
         return exported.eval(), exported.card
     checkpoint = source if isinstance(source, Checkpoint) else read_checkpoint(source)
     card = checkpoint.card if cfg is not None else describe(checkpoint)
@@ -129,7 +129,7 @@ def load_model(
     else:
         raise ValueError(f"{checkpoint.path} does not say what model it is; give its --config")
     apply_overrides(cfg, overrides)
-    _set_threshold(cfg, threshold)
+    _set_threshold(cfg, threshold, overrides)
     if adapt:
         adapt(cfg)
     if card:
@@ -142,7 +142,7 @@ def load_model(
     return model.eval(), card
 
 
-def _set_threshold(cfg: Config, threshold: float | None) -> None:
+def _set_threshold(cfg: Config, threshold: float | None, overrides: Mapping[str, Any]) -> None:
     if threshold is None:
         return
     family = family_of(cfg)
@@ -150,7 +150,9 @@ def _set_threshold(cfg: Config, threshold: float | None) -> None:
         raise ValueError(f"A {family.name} model takes no threshold")
     if math.isnan(threshold) or (family.confident and not 0 <= threshold <= 1):
         raise ValueError(f"The threshold is {threshold}; it must be from 0 to 1")
-    apply_overrides(cfg, {family.threshold_key: float(threshold)})
+    option = {family.threshold_key: float(threshold)}
+    with_options(overrides, option)  # It refuses a setting that says otherwise.
+    apply_overrides(cfg, option)
 
 
 def registered_classes(cfg: Config) -> tuple[list[str], list[Any]]:

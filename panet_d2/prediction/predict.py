@@ -14,7 +14,7 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from ..choices import one_of
-from ..config import given_config, parse_overrides
+from ..config import given_config, parse_overrides, with_options
 from ..data.inputs import Frame, Input, count_frames, gather_inputs, read_frames
 from ..data.sources import Paths, listed
 from ..data.writers import FORMATS
@@ -83,8 +83,7 @@ def predict(
         earlier = [entry for entry in folder.entries() if entry != _DATASET]
         files = _inputs([Path(name) for name in listed(inputs)], folder, track)
         if not isinstance(model, Predictor):
-            tiling = {} if tile is None else {"TEST.TILE.SIZE": tile}
-            overrides = tiling | parse_overrides(settings)
+            overrides = with_options(parse_overrides(settings), {"TEST.TILE.SIZE": tile})
             model = Predictor(model, overrides, cfg=given_config(config), threshold=threshold)
             compile_if_it_pays(model.model, model.cfg, images=count_frames(files))
         elif settings or (threshold, tile, config) != (None, None, None):

@@ -11,7 +11,7 @@ from detectron2.config import CfgNode
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
-from ..config import on_gpu, parse_overrides
+from ..config import on_gpu, parse_overrides, with_options
 from ..data.sources import Paths, Sources
 from ..evaluation.expected import unexpected_results
 from ..fast import compile_if_it_pays
@@ -69,22 +69,20 @@ def train(
         ``output``, ``steps``, the last validation's ``scores``, and ``best_step`` with its
         ``best_score``. With ``dry_run``, the plan: each setting, and where it came from.
     """
-    given = parse_overrides(settings)
     options = Sources(data, val, masks, val_masks, skip_bad_images).settings()
     options |= {"OUTPUT_DIR": os.fspath(output)} if output else {}
     options |= {"MODEL.WEIGHTS": os.fspath(start)} if start else {}
-    if twice := [key for key, value in options.items() if value and given.get(key, value) != value]:
-        raise ValueError(f"{twice[0]} is given both as a setting and by its option; give it once")
-    if not (config or "OUTPUT_DIR" in options | given or dry_run):
+    given = with_options(parse_overrides(settings), options)
+    if not (config or "OUTPUT_DIR" in given or dry_run):
         raise ValueError("Name the folder for the run with --output")
     with on_screen():
-        saved = Path((options | given).get("OUTPUT_DIR", ""), "config.yaml")
+        saved = Path(given.get("OUTPUT_DIR", ""), "config.yaml")
         if resume and not config and saved.is_file():
             logger.info("The run goes on with the model and the schedule in %s", saved)
             config, model, size, minutes, hold_out = saved, None, None, None, False
         budget = time_budget(minutes)
-        hold_out = hold_out and "DATASETS.TRAIN" in options | given
-        request = Request(config, options | given, model, size, epochs, budget, hold_out)
+        hold_out = hold_out and "DATASETS.TRAIN" in given
+        request = Request(config, given, model, size, epochs, budget, hold_out)
         cfg = request.load()
         folder = RunFolder(cfg.OUTPUT_DIR)
         if dry_run:

@@ -143,3 +143,22 @@ def test_a_family_from_outside_trains_and_scores(panet, shapes, tmp_path, monkey
     )
     assert panet("predict", run, shapes, "--output", tmp_path / "out").status == 0
     assert "cannot be exported" in panet("export", run, "--output", tmp_path / "toy.pt").err
+
+
+@pytest.mark.parametrize(
+    ("verb", "option", "key", "other"),
+    [
+        ("predict", ["--tile", 64], "TEST.TILE.SIZE", 96),
+        ("predict", ["--threshold", 0.5], "MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.1),
+        ("eval", ["--tile", 64], "TEST.TILE.SIZE", 96),
+        ("eval", ["--tta"], "TEST.AUG.ENABLED", False),
+        ("eval", ["--voc"], "TEST.VOC_MAP", False),
+    ],
+)
+def test_an_option_and_its_key_must_agree(
+    panet, trained, shapes, tmp_path, verb, option, key, other
+):
+    inputs = [shapes / "0001.jpg"] if verb == "predict" else ["--data", shapes]
+    words = [verb, trained, *inputs, "--output", tmp_path / "out", *option, key]
+    assert f"{key} is given both" in panet(*words, other).err
+    assert panet(*words, option[1] if option[1:] else True).status == 0
