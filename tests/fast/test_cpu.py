@@ -142,4 +142,4 @@ def test_any_number_of_regions_reaches_onednn_in_a_few_sizes(monkeypatch):
         output = library.conv(x, weight, None, ([1, 1], [1, 1], [1, 1], 1))
         assert output.is_contiguous(memory_format=torch.channels_last)
         assert torch.allclose(output, F.conv2d(x, weight, padding=1), atol=1e-4)
-    assert sizes == {1, 2, 4, 8, 16, 32, 64}
+    assert sizes == {*range(1, 9), 16, 32, 64}
