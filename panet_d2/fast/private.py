@@ -44,6 +44,7 @@ class OneDNN:
         self._conv_into = operators._convolution_pointwise_.binary
         self._linear = operators._linear_pointwise
         self._pack = operators._reorder_convolution_weight
+        self._describe = operators._get_mkldnn_serialized_md
 
     def conv(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple, relu: bool = False
@@ -70,6 +71,10 @@ class OneDNN:
         """The weight in the layout that :meth:`conv` would otherwise make at each call."""
         return self._pack(weight, *geometry, input_shape)
 
+    def layout(self, packed: Tensor) -> bytes:
+        """It is equal for two results of :meth:`packed` that are laid out alike."""
+        return bytes(self._describe(packed).tolist())
+
 
 @functools.cache
 def onednn() -> OneDNN | None:
@@ -80,7 +85,8 @@ def onednn() -> OneDNN | None:
     try:
         with torch.no_grad():
             found = OneDNN(torch.ops.mkldnn)
-            result = found.conv(one, found.packed(one, geometry, [1, 1, 1, 1]), None, geometry)
+            found.layout(packed := found.packed(one, geometry, [1, 1, 1, 1]))
+            result = found.conv(one, packed, None, geometry)
             result = found.add_conv_(result, one, one, None, geometry, relu=True)
             return found if found.linear(result[0, 0], one[0, 0], None).item() == 2 else None
     except (AttributeError, RuntimeError, TypeError):

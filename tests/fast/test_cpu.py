@@ -45,6 +45,18 @@ def test_winograd_equals_direct_convolution(tile, shape, chunk, monkeypatch):
     )
 
 
+@needs_onednn
+@pytest.mark.parametrize("size", [(40, 64), (80, 120), (88, 128)])
+@torch.no_grad()
+def test_winograd_never_makes_onednn_lay_out_its_kernels_again(size, capfd):
+    x, convolve = torch.randn(1, 256, *size), winograd.Winograd(torch.randn(256, 256, 3, 3), 4)
+    convolve(x)
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        convolve(x)
+    log = capfd.readouterr().out
+    assert ",convolution," in log and ",reorder," not in log
+
+
 def test_winograd_is_chosen_only_where_it_pays():
     assert winograd.best_tile(torch.Size([500, 256, 7, 7]), 256) == 7
     assert winograd.best_tile(torch.Size([1, 256, 200, 304]), 256) in (4, 6)

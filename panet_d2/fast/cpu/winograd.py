@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..private import onednn
+from ..private import OneDNN, onednn
 from .sums import WeightedSums, steps
 
 __all__ = ["Winograd", "best_tile", "tile_costs", "winograd_conv"]
@@ -135,13 +135,30 @@ class _ToPoints:
         return first, WeightedSums(sources, x_weights[:, point % points])
 
 
+def _geometry(points: int) -> tuple:
+    """The products are a grouped 1×1 convolution: oneDNN is twice as fast as MKL on AMD CPUs."""
+    return [0, 0], [1, 1], [1, 1], points
+
+
+def _packed(library: OneDNN, kernels: Tensor, tiles: int) -> Tensor:
+    """(points, filters, channels), laid out for a chunk of this many tiles."""
+    points, _, channels = kernels.shape
+    input_shape = [1, points * channels, tiles, 1]
+    return library.packed(kernels.view(-1, channels, 1, 1), _geometry(points), input_shape)
+
+
+@functools.cache
+def _layout(library: OneDNN, shape: tuple[int, int, int], tiles: int) -> bytes:
+    return library.layout(_packed(library, torch.empty(shape), tiles))
+
+
 class Winograd:
     """One layer's 3×3 kernels, transformed once for any number of inputs. It has no backward."""
 
     def __init__(self, weight: Tensor, tile: int) -> None:
         library = onednn()
         assert library, "the caller checks for oneDNN"
-        to_points, kernel_to_points, self._to_pixels = _matrices(tile)
+        to_points, _, self._to_pixels = _matrices(tile)
         filters, channels = weight.shape[:2]
         self.tile, self.filters, self._library = tile, filters, library
         self.budget = _tile_budget(max(filters, channels), tile)
@@ -150,26 +167,31 @@ class Winograd:
         self._points = (tile + 2) ** 2 + spare
         self._to_points = _ToPoints(to_points, tile, spare)
         self._passes: dict[tuple, tuple[WeightedSums, WeightedSums]] = {}
-        # The products are a grouped 1×1 convolution: oneDNN is twice as fast as MKL on AMD CPUs.
-        self._geometry = ([0, 0], [1, 1], [1, 1], self._points)
-        kernels = library.linear(
-            torch.cat([kernel_to_points, torch.zeros(spare, 9)]),
-            weight.detach().permute(2, 3, 0, 1).reshape(9, -1).T,
-            None,
-        )
-        input_shape = [1, self._points * channels, self.budget, 1]
-        self._kernels = library.packed(
-            kernels.view(-1, channels, 1, 1), self._geometry, input_shape
-        )
+        self._weight = weight.detach()
+        self._by_layout: dict[bytes, Tensor] = {}
+
+    def _kernels(self, tiles: int) -> Tensor:
+        """oneDNN's layout depends on the chunk, and it is very slow to turn one into another."""
+        shape = self._points, self.filters, self._weight.shape[1]
+        layout = _layout(self._library, shape, tiles)
+        if layout not in self._by_layout:
+            to_points = _matrices(self.tile)[1]
+            to_points = torch.cat([to_points, torch.zeros(self._points - len(to_points), 9)])
+            taps = self._weight.permute(2, 3, 0, 1).reshape(9, -1).T
+            kernels = self._library.linear(to_points, taps, None).view(shape)
+            self._by_layout[layout] = _packed(self._library, kernels, tiles)
+        return self._by_layout[layout]
 
     def pieces(self, x: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
         """Some images, some of their rows, and the output there, for channels-last ``x``."""
         for images, rows in _chunks(x.shape, self.tile, self.budget):
-            points = self._to_points(x, images, rows)
-            as_map = points.view(1, len(points), 1, -1).permute(0, 3, 1, 2)
-            products = self._library.conv(as_map, self._kernels, None, self._geometry)
-            del points, as_map  # So that their memory, still in the cache, is used next.
             shape = len(x[images]), rows.stop - rows.start, x.shape[3]
+            tiles = shape[0] * math.ceil(shape[1] / self.tile) * math.ceil(shape[2] / self.tile)
+            kernels = self._kernels(tiles)
+            points = self._to_points(x, images, rows)
+            as_map = points.view(1, tiles, 1, -1).permute(0, 3, 1, 2)
+            products = self._library.conv(as_map, kernels, None, _geometry(self._points))
+            del points, as_map  # So that their memory, still in the cache, is used next.
             if shape not in self._passes:
                 self._passes[shape] = self._plan(*shape)
             down, across = self._passes[shape]
