@@ -175,11 +175,11 @@ class Winograd:
         shape = self._points, self.filters, self._weight.shape[1]
         layout = _layout(self._library, shape, tiles)
         if layout not in self._by_layout:
-            to_points = _matrices(self.tile)[1]
-            to_points = torch.cat([to_points, torch.zeros(self._points - len(to_points), 9)])
+            _, kernel_to_points, _ = _matrices(self.tile)
+            spare = torch.zeros(self._points - len(kernel_to_points), 9)
             taps = self._weight.permute(2, 3, 0, 1).reshape(9, -1).T
-            kernels = self._library.linear(to_points, taps, None).view(shape)
-            self._by_layout[layout] = _packed(self._library, kernels, tiles)
+            kernels = self._library.linear(torch.cat([kernel_to_points, spare]), taps, None)
+            self._by_layout[layout] = _packed(self._library, kernels.view(shape), tiles)
         return self._by_layout[layout]
 
     def pieces(self, x: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
