@@ -1,6 +1,5 @@
 """ROI heads that take their regions in chunks, so that memory does not grow with their number."""
 
-import itertools
 import math
 from typing import Any
 
@@ -22,9 +21,10 @@ from ..layers.level_fusion import FUSIONS, LevelFusion, scaled
 from ..layers.pooler import PooledLevels
 from ..layers.stand_ins import stock_type
 from ..modeling import PANetBoxHead, PANetMaskHead
+from .cpu.batch_sizes import even_slices
 from .cpu.pooled_conv import pooled_conv
 from .layers import FastConv2d, onednn_for, runs_in_pieces
-from .private import is_watched
+from .private import is_watched, pointwise
 
 __all__ = ["REPLACEMENTS", "FastMaskHead"]
 
@@ -49,8 +49,10 @@ def _region_chunks(
     images = len(x.features[0]) if isinstance(x, PooledLevels) else images
     by_image = min(images, size // _SMALLEST_CHUNK_BYTES)
     chunks = max(math.ceil(size / (scale * _CHUNK_BYTES)), by_image, 1)
-    bounds = itertools.pairwise(regions * number // chunks for number in range(chunks + 1))
-    return [(slice(first, last), x.narrow(-4, first, last - first)) for first, last in bounds]
+    return [
+        (rows, x.narrow(-4, rows.start, rows.stop - rows.start))
+        for rows in even_slices(regions, chunks)
+    ]
 
 
 def _in_the_cache(regions: int, grid: tuple[int, ...]) -> list[slice]:
@@ -75,14 +77,13 @@ class FastLevelFusion(LevelFusion):
         for level, (pool, features) in enumerate(zip(x.poolers, x.features, strict=True)):
             layer: Any = self[level if len(self) > 1 else 0]
             weight, bias = layer.folded()
-            convolve = pooled_conv(library, features, x.rois, pool, weight)
-            for chosen in _in_the_cache(regions, grid):
-                output = layer.finish(convolve(chosen), bias, relu=layer.activation is None)
+            pieces = _in_the_cache(regions, grid)
+            for chosen, output in pooled_conv(library, features, x.rois, pool, weight, pieces):
+                output = layer.finish(output, bias, relu=layer.activation is None)
                 if level:
                     FUSIONS[self.fusion](fused[chosen], output, out=fused[chosen])
                 else:
                     fused[chosen] = output
-            del convolve  # Before the next level's tables are made.
         return fused if self.gain is None else scaled(fused, self.gain())
 
 
@@ -156,7 +157,7 @@ class FastMaskHead(MaskRCNNConvUpsampleHead):
 
         def predict(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
             if (library := onednn_for(x)) and not torch.is_grad_enabled():
-                cells = library.conv(x, kernel, shift, ([0, 0], [1, 1], [1, 1], 1), relu=True)
+                cells = library.conv(x, kernel, shift, pointwise(), relu=True)
             else:
                 cells = F.conv2d(x, kernel, shift).relu_()
             cells = cells.permute(0, 2, 3, 1).reshape(x.shape[0], 4 * height * width, channels)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .cpu.batch_sizes import in_few_sizes
 
-__all__ = ["OneDNN", "is_watched", "mark_dynamic", "onednn", "write_count"]
+__all__ = ["OneDNN", "is_watched", "mark_dynamic", "onednn", "pointwise", "write_count"]
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -31,6 +31,11 @@ def mark_dynamic(tensor: Tensor, *dims: int) -> Tensor:
         return tensor
     mark(tensor, dims)
     return tensor
+
+
+def pointwise(groups: int = 1) -> tuple:
+    """The geometry of a 1×1 convolution."""
+    return [0, 0], [1, 1], [1, 1], groups
 
 
 class OneDNN:
@@ -81,7 +86,7 @@ def onednn() -> OneDNN | None:
     """None unless the operators are there, as on x86, and still take the arguments they did."""
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return None
-    one, geometry = torch.ones(1, 1, 1, 1, device="cpu"), ([0, 0], [1, 1], [1, 1], 1)
+    one, geometry = torch.ones(1, 1, 1, 1, device="cpu"), pointwise()
     try:
         with torch.no_grad():
             found = OneDNN(torch.ops.mkldnn)

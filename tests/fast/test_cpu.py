@@ -123,14 +123,18 @@ def test_anchor_labels_equal_stock(count):
 @torch.no_grad()
 def test_pooling_and_convolving_in_either_order(aligned, sum_cost, monkeypatch):
     monkeypatch.setattr(pooled_conv, "_SUM_COST", sum_cost)
+    monkeypatch.setattr(pooled_conv, "_SUMS_BYTES", 20_000)
     features, weight = torch.randn(3, 8, 9, 13), torch.randn(6, 8, 3, 3)
     corners = (torch.rand(40, 2, 2) * 90 - 20).sort(1).values.flatten(1)  # Some lie outside.
     corners[0, 2:] = corners[0, :2]
     rois = torch.cat([torch.randint(1, 3, (40, 1)), corners], 1)
     settings = (7, 5), 0.25, 2, aligned
-    convolve = pooled_conv.pooled_conv(onednn(), features, rois, FastROIAlign(*settings), weight)
+    pool, pieces = FastROIAlign(*settings), [slice(0, 25), slice(25, 50)]
     expected = F.conv2d(ROIAlign(*settings)(features, rois), weight, padding=1)
-    actual = torch.cat([convolve(slice(0, 25)), convolve(slice(25, 50))])
+    actual = torch.full_like(expected, torch.nan)
+    for rows, values in pooled_conv.pooled_conv(onednn(), features, rois, pool, weight, pieces):
+        assert len(values) <= 25
+        actual[rows] = values
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 

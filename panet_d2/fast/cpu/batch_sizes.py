@@ -1,14 +1,21 @@
-"""Keeping oneDNN's store of generated code small."""
+"""Cutting a batch into pieces of a few sizes, since oneDNN keeps code for each size."""
 
+import itertools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-__all__ = ["in_few_sizes"]
+__all__ = ["even_slices", "in_few_sizes"]
 
 _PIECES = (128, 64, 32, 16, 8)
 _LARGEST_SIDE = 14
+
+
+def even_slices(length: int, count: int) -> list[slice]:
+    """``count`` slices that cover ``length``, and differ in size by 1 at most."""
+    bounds = (length * number // count for number in range(count + 1))
+    return list(itertools.starmap(slice, itertools.pairwise(bounds)))
 
 
 def in_few_sizes(convolve: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -4,29 +4,37 @@ Both are linear. On a coarse level, a thousand regions have far more cells than 
 So each of the kernel's nine taps is applied to the map, once, and the regions pool those products.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import torch
 from detectron2.layers import ROIAlign
 from torch import Tensor
 
 from ...layers.roi_align import bilinear_taps, region_extents
-from ..private import OneDNN
+from ..private import OneDNN, pointwise
 from .sums import WeightedSums, steps
 from .winograd import Winograd, tile_costs
 
 __all__ = ["pooled_conv"]
 
 _LARGEST_TABLE_BYTES = 40 << 20
+_SUMS_BYTES = 16 << 20
 _SUM_COST = 4  # Measured: a step of a weighted sum takes this many of a matrix product's.
 _PADDED = ([1, 1], [1, 1], [1, 1], 1)
-_POINTWISE = ([0, 0], [1, 1], [1, 1], 1)
 
 
 def pooled_conv(
-    library: OneDNN, features: Tensor, rois: Tensor, pool: ROIAlign, weight: Tensor
-) -> Callable[[slice], Tensor]:
-    """A function that gives some rows of ``conv2d(pool(features, rois), weight, padding=1)``."""
+    library: OneDNN,
+    features: Tensor,
+    rois: Tensor,
+    pool: ROIAlign,
+    weight: Tensor,
+    pieces: list[slice],
+) -> Iterator[tuple[slice, Tensor]]:
+    """``conv2d(pool(features, rois), weight, padding=1)``, as some rows and their values at a time.
+
+    ``pieces`` are the rows to take together if the pooling comes first.
+    """
     filters, channels = weight.shape[:2]
     costs = tile_costs((len(rois), channels, *pool.output_size), filters)
     tile = min(costs, key=costs.__getitem__)
@@ -36,7 +44,7 @@ def pooled_conv(
         if fits and projection.cost(filters) < costs[tile]:
             return projection.through(library, weight)
     convolve = Winograd(weight, tile) if tile else lambda x: library.conv(x, weight, None, _PADDED)
-    return lambda chosen: convolve(pool(features, rois[chosen]))
+    return ((chosen, convolve(pool(features, rois[chosen]))) for chosen in pieces)
 
 
 class _Projection:
@@ -53,20 +61,25 @@ class _Projection:
         self.top = self.y.amin((1, 2))
         self.rows_touched = self.y.amax((1, 2)) - self.top + 1
         self.kernel_place = steps(3).repeat_interleave(2 * pool.sampling_ratio)
+        # For each region, the weighted sums of both passes. Each gives one value for every filter.
+        self.sums = self.x.shape[1] * (3 * self.rows_touched + self.y.shape[1])
 
     def cost(self, filters: int) -> float:
-        (regions, down, taps), across = self.y.shape, self.x.shape[1]
-        sums = across * (3 * int(self.rows_touched.sum()) + regions * down)
-        return filters * (9 * self.maps.numel() + _SUM_COST * taps * sums)
+        taps = self.y.shape[2] * int(self.sums.sum())
+        return filters * (9 * self.maps.numel() + _SUM_COST * taps)
 
-    def through(self, library: OneDNN, weight: Tensor) -> Callable[[slice], Tensor]:
+    def through(self, library: OneDNN, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
         filters, channels = weight.shape[:2]
         # Channels-last, or oneDNN may not see that a batch of one map is so too.
         taps = weight.permute(3, 2, 0, 1).reshape(-1, 1, 1, channels).permute(0, 3, 1, 2)
         maps = self.maps.contiguous(memory_format=torch.channels_last)
         # A row of the table is a pixel's products with one column of the kernel.
-        table = library.conv(maps, taps, None, _POINTWISE).permute(0, 2, 3, 1)
-        return lambda chosen: self._pool(table.reshape(-1, 3 * filters), chosen)
+        table = library.conv(maps, taps, None, pointwise()).permute(0, 2, 3, 1)
+        # Tall regions take more memory, so fewer of them go together.
+        piece = self.sums.cumsum(0) * filters * 4 // _SUMS_BYTES
+        ends = piece.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
+        for chosen in map(slice, [0, *ends], ends):
+            yield chosen, self._pool(table.reshape(-1, 3 * filters), chosen)
 
     def _pool(self, table: Tensor, chosen: slice) -> Tensor:
         height, width = self.maps.shape[2:]

@@ -6,6 +6,7 @@ transformed tile, transform back.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..private import OneDNN, onednn
+from ..private import OneDNN, onednn, pointwise
+from .batch_sizes import even_slices
 from .sums import WeightedSums, steps
 
 __all__ = ["Winograd", "best_tile", "tile_costs", "winograd_conv"]
@@ -79,11 +81,11 @@ def _chunks(shape: Sequence[int], tile: int, budget: int) -> Iterator[tuple[slic
     """Images and rows that take about ``budget`` tiles: whole images, or a band of one."""
     images, _, height, width = shape
     down, across = math.ceil(height / tile), math.ceil(width / tile)
-    together = max(budget // (down * across), 1)
-    band = math.ceil(down / math.ceil(down * across / budget)) * tile
-    for first in range(0, images, together):
-        for top in range(0, height, band):
-            yield slice(first, first + together), slice(top, min(top + band, height))
+    groups = math.ceil(images / max(budget // (down * across), 1))
+    bands = min(math.ceil(down * across / budget), down)
+    # Chunks of about one size share one layout of the kernels.
+    for group, band in itertools.product(even_slices(images, groups), even_slices(down, bands)):
+        yield group, slice(band.start * tile, min(band.stop * tile, height))
 
 
 def _tile_budget(channels: int, tile: int) -> int:
@@ -135,16 +137,14 @@ class _ToPoints:
         return first, WeightedSums(sources, x_weights[:, point % points])
 
 
-def _geometry(points: int) -> tuple:
-    """The products are a grouped 1×1 convolution: oneDNN is twice as fast as MKL on AMD CPUs."""
-    return [0, 0], [1, 1], [1, 1], points
-
-
 def _packed(library: OneDNN, kernels: Tensor, tiles: int) -> Tensor:
-    """(points, filters, channels), laid out for a chunk of this many tiles."""
+    """(points, filters, channels), laid out for a chunk of this many tiles.
+
+    The products are a grouped 1×1 convolution: oneDNN is twice as fast as MKL on AMD CPUs.
+    """
     points, _, channels = kernels.shape
     input_shape = [1, points * channels, tiles, 1]
-    return library.packed(kernels.view(-1, channels, 1, 1), _geometry(points), input_shape)
+    return library.packed(kernels.view(-1, channels, 1, 1), pointwise(points), input_shape)
 
 
 @functools.cache
@@ -190,7 +190,7 @@ class Winograd:
             kernels = self._kernels(tiles)
             points = self._to_points(x, images, rows)
             as_map = points.view(1, tiles, 1, -1).permute(0, 3, 1, 2)
-            products = self._library.conv(as_map, kernels, None, _geometry(self._points))
+            products = self._library.conv(as_map, kernels, None, pointwise(self._points))
             del points, as_map  # So that their memory, still in the cache, is used next.
             if shape not in self._passes:
                 self._passes[shape] = self._plan(*shape)
