@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+import psutil
 import tifffile
 from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence
 
@@ -36,6 +37,7 @@ __all__ = [
 
 MAX_PIXELS = 2**30
 _BAND = 512
+_LARGE_IMAGE_BYTES = 1 << 26
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".jpe", ".png", ".tif", ".tiff", ".bmp", ".webp"}
 _SUFFIXES |= {".ppm", ".pgm", ".jp2", ".avif", ".gif"}
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # A JPEG's further pictures are previews or depth maps.
@@ -182,7 +184,11 @@ def read_image(path: str | Path, *, apply_exif: bool = True) -> np.ndarray:
     """(H, W, 3) uint8 BGR; from a TIFF of two bands or over three, (H, W, C) in file order."""
     with _opened(path, pages_are_channels=True) as source:
         _require_one_frame(source)
-        return next(_frames(source, path, apply_exif))
+        pixels = next(_frames(source, path, apply_exif))
+    del source  # It holds the decoder's own copy, which the allocator would keep for this thread.
+    if pixels.nbytes > _LARGE_IMAGE_BYTES and hasattr(psutil, "heap_trim"):
+        psutil.heap_trim()
+    return pixels
 
 
 def read_record_image(record: Any) -> np.ndarray:

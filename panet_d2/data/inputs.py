@@ -11,18 +11,16 @@ from typing import Any
 
 import cv2
 import numpy as np
-import psutil
 
 from .formats import coco_files
 from .formats.coco import listed_image_ids
-from .images import count_pages, is_image, list_files, read_pages
+from .images import count_pages, is_image, list_files, read_image, read_pages
 from .names import natural_key
 from .prefetch import map_ahead
 
 __all__ = ["Frame", "Input", "count_frames", "files_in", "gather_inputs", "read_frames"]
 
 logger = logging.getLogger(__name__)
-_LARGE_IMAGE_BYTES = 1 << 26
 _VIDEOS = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".mts"}
 
 
@@ -177,14 +175,11 @@ def _frames(item: Input, pages_are_channels: bool) -> Iterator[Frame]:
             yield from _video_frames(item)
             return
         pages = count_pages(item.path, pages_are_channels=pages_are_channels)
-        read = read_pages(item.path, pages_are_channels=pages_are_channels)
         if pages > 1:
+            read = read_pages(item.path, pages_are_channels=pages_are_channels)
             yield from (Frame(item, pixels, page, pages=pages) for page, pixels in enumerate(read))
         else:
-            (pixels,) = read  # To the end, so that the decoder frees its own copy.
-            if pixels.nbytes > _LARGE_IMAGE_BYTES and hasattr(psutil, "heap_trim"):
-                psutil.heap_trim()  # Else this thread's allocator would hold on to that copy.
-            yield Frame(item, pixels)
+            yield Frame(item, read_image(item.path))
     except ValueError as error:
         yield Frame(item, error=error)
     except Exception as error:  # A decoder may run out of memory, or fail in its own way.
