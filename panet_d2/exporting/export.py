@@ -67,6 +67,10 @@ def export(
         raise ValueError(
             "--int8 needs --format onnx, and labelled --data to calibrate on and to score"
         )
+    if listed(val) and not int8:
+        raise ValueError(
+            "--val is where the cost of --int8 is measured; add --int8, or leave it out"
+        )
     sources = Sources(data, val, masks, val_masks, skip_bad_images)
     with on_screen():
         with output_file(path) as draft:

@@ -115,3 +115,9 @@ def test_a_precision_that_the_file_would_not_have_is_refused(panet, trained, tmp
     done = panet("export", trained, "--output", tmp_path / "m.onnx", "SPEED.PRECISION", "float16")
     assert done.status == 2 and "SPEED.PRECISION float16 would have no effect" in done.err
     assert not list(tmp_path.iterdir())
+
+
+def test_validation_data_that_nothing_would_score_is_refused(panet, trained, shapes, tmp_path):
+    done = panet("export", trained, "--output", tmp_path / "m.onnx", "--val", shapes)
+    assert done.status == 2 and "add --int8" in done.err
+    assert not list(tmp_path.iterdir())
